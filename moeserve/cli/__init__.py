@@ -1,0 +1,1 @@
+"""The moeserve command."""

@@ -1,0 +1,1 @@
+"""Ray actors, the controller and the Ray Serve application."""

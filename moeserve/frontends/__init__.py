@@ -1,0 +1,1 @@
+"""Attention frontends: transformers and vLLM."""

@@ -1,0 +1,1 @@
+"""Quantization and the expert arithmetic, in torch and in Triton."""

@@ -1,0 +1,1 @@
+"""Dispatch, combine, failover and the gRPC service."""

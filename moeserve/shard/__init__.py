@@ -1,0 +1,1 @@
+"""Weights on a device, the scheduler and the executor."""

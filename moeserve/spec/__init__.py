@@ -1,0 +1,1 @@
+"""Plain data, without torch: schemes, models, placement and settings."""
