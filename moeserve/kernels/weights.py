@@ -20,6 +20,11 @@ class Matrix:
     values: Tensor  # e4m3; bf16 in the BF16 layout
     scales: Tensor | None = None
 
+    def __getitem__(self, experts: int | slice | None) -> "Matrix":
+        """Index a stack's leading dimension."""
+        scales = None if self.scales is None else self.scales[experts]
+        return Matrix(self.layout, self.values[experts], scales)
+
     def dequantize(self) -> Tensor:
         """The weights in fp32."""
         values = self.values.float()

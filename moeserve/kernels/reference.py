@@ -1,0 +1,119 @@
+"""The experts' arithmetic in torch: the kernels' specification, and the CPU backend."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, silu
+
+from moeserve.kernels.quant import scale_for, split_groups
+from moeserve.kernels.weights import ExpertWeights
+from moeserve.spec.model import Activation, ModelSpec
+from moeserve.spec.scheme import BLOCK
+
+
+@dataclass(frozen=True)
+class DenseExpert:
+    """A slice of one expert, dequantized."""
+
+    gate_up: Tensor  # [2I, H]
+    down: Tensor  # [H, I]
+    gate_up_bias: Tensor | None  # [2I] fp32
+    down_bias: Tensor | None  # [H] fp32
+
+
+def dense_expert(weights: ExpertWeights, index: int, dtype: torch.dtype) -> DenseExpert:
+    gate, up, down = (
+        matrix[index].dequantize().to(dtype) for matrix in (weights.gate, weights.up, weights.down)
+    )
+    bias = None
+    if weights.gate_bias is not None and weights.up_bias is not None:
+        bias = torch.cat([weights.gate_bias[index], weights.up_bias[index]])
+    down_bias = None if weights.down_bias is None else weights.down_bias[index].clone()
+    return DenseExpert(torch.cat([gate, up]), down.contiguous(), bias, down_bias)
+
+
+def round_to_fp8(x: Tensor, group: int) -> Tensor:
+    """What `QuantFP8` with power-of-two scales leaves of `x`, in fp32.
+
+    A CPU casts to FP8 one element at a time. Adding and subtracting 1.5 * 2^20 times an element's
+    power of two rounds it to the same three mantissa bits, with vector instructions.
+    """
+    groups = split_groups(x.float(), group)
+    scale = scale_for(groups.abs().amax(-1, keepdim=True), power_of_two=True)
+    values = groups / scale
+    power = (values.view(torch.int32) & 0x7F800000).view(torch.float32).clamp_(min=2.0**-6)
+    values.add_(power, alpha=1.5 * 2**20).sub_(power, alpha=1.5 * 2**20).mul_(scale)
+    return values.flatten(-2)[..., : x.shape[-1]]
+
+
+def activate(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    if activation.limit is not None:
+        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+    if activation.up_offset:
+        up = up + activation.up_offset
+    if activation.alpha == 1:
+        return silu(gate).mul_(up)
+    return torch.sigmoid(activation.alpha * gate).mul_(gate).mul_(up)
+
+
+def run_experts(
+    spec: ModelSpec,
+    experts: Mapping[int, DenseExpert],
+    hidden: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    fp8_activations: bool,
+) -> Tensor:
+    """Each token's weighted sum `[T, H]` in fp32. Ids that `experts` lacks add nothing."""
+    out = torch.zeros(hidden.shape, dtype=torch.float32, device=hidden.device)
+    chosen: dict[int, list[int]] = {}
+    for pair, expert in enumerate(ids.flatten().tolist()):
+        if expert in experts:
+            chosen.setdefault(expert, []).append(pair)
+    if not chosen:
+        return out
+
+    used = [experts[expert] for expert in sorted(chosen)]
+    runs = [chosen[expert] for expert in sorted(chosen)]
+    sizes = [len(run) for run in runs]
+    pairs = torch.tensor([pair for run in runs for pair in run], device=hidden.device)
+    tokens, routing = pairs // ids.shape[1], weights.flatten()[pairs, None].float()
+    dtype = used[0].down.dtype
+
+    def project(x: Tensor, matrices: list[Tensor]) -> Tensor:
+        parts = x.to(dtype).split(sizes)
+        return torch.cat([linear(*operands) for operands in zip(parts, matrices, strict=True)])
+
+    def add_bias(y: Tensor, biases: list[Tensor | None]) -> Tensor:
+        for part, bias in zip(y.split(sizes), biases, strict=True):
+            if bias is not None:
+                part.add_(bias)
+        return y
+
+    x = round_to_fp8(hidden, hidden.shape[1]) if fp8_activations else hidden
+    gate_up = project(x.to(dtype)[tokens], [expert.gate_up for expert in used]).float()
+    if spec.weight_on_input:
+        gate_up.mul_(routing)
+    gate, up = add_bias(gate_up, [expert.gate_up_bias for expert in used]).chunk(2, dim=1)
+    h = activate(gate, up, spec.activation)
+    h = round_to_fp8(h, BLOCK) if fp8_activations else h
+    y = project(h, [expert.down for expert in used]).float()
+    y = add_bias(y, [expert.down_bias for expert in used])
+    return out.index_add_(0, tokens, y if spec.weight_on_input else y.mul_(routing))
+
+
+def exact_experts(
+    spec: ModelSpec, weights: ExpertWeights, hidden: Tensor, ids: Tensor, topk_weights: Tensor
+) -> Tensor:
+    """fp32 arithmetic on the dequantized `weights` of all experts: what accuracy is measured on."""
+    used = (expert for expert in ids.unique().tolist() if expert >= 0)
+    experts = {expert: dense_expert(weights, expert, torch.float32) for expert in used}
+    return run_experts(spec, experts, hidden, ids, topk_weights, fp8_activations=False)
+
+
+def relative_error(y: Tensor, reference: Tensor) -> float:
+    """`|y - reference| / |reference|`; NaN, which fails every bound, if either holds one."""
+    reference = reference.double()
+    return float((y.to(reference) - reference).norm() / reference.norm().clamp(min=1e-300))

@@ -1,0 +1,48 @@
+"""Experts on a CPU: dequantized once, to bf16, and run by the reference."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from moeserve.kernels.reference import DenseExpert, dense_expert, run_experts
+from moeserve.kernels.weights import ExpertWeights
+from moeserve.shard.store import Program
+from moeserve.spec.model import ModelSpec
+
+STEP_TOKENS = 1024  # bounds the temporaries, which are several times [tokens * k, H] fp32
+
+
+class CpuStore:
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec = spec
+        self._layers: dict[int, dict[int, DenseExpert]] = {layer: {} for layer in spec.layers}
+        self.weight_bytes = 0
+        self.scratch_bytes = 0
+
+    def put(self, layer: int, experts: Sequence[int], weights: ExpertWeights) -> None:
+        added = {e: dense_expert(weights, i, torch.bfloat16) for i, e in enumerate(experts)}
+        self._publish(layer, self._layers[layer] | added)
+
+    def drop(self, layer: int, experts: Sequence[int]) -> None:
+        self._publish(layer, {e: w for e, w in self._layers[layer].items() if e not in experts})
+
+    def program(self, layer: int) -> Program:
+        return self._run
+
+    def _publish(self, layer: int, experts: dict[int, DenseExpert]) -> None:
+        # Replaced whole, so that a running batch keeps the mapping that it started with.
+        before, self._layers[layer] = self._layers[layer], experts
+        for sign, held in ((-1, before), (1, experts)):
+            self.weight_bytes += sign * sum(e.gate_up.nbytes + e.down.nbytes for e in held.values())
+
+    def _run(
+        self, layer: Tensor, hidden: Tensor, ids: Tensor, weights: Tensor, out: Tensor
+    ) -> None:
+        number = int(layer)
+        experts, fp8 = self._layers[number], self._spec.layers[number].fp8_activations
+        for start in range(0, len(hidden), STEP_TOKENS):
+            step = slice(start, start + STEP_TOKENS)
+            out[step] = run_experts(
+                self._spec, experts, hidden[step], ids[step], weights[step], fp8
+            )
