@@ -11,7 +11,7 @@ TOOLS := $(patsubst tests/tools/%.sh,.tools/%/.installed,$(wildcard tests/tools/
 
 demo: export PROMPT := $(PROMPT)
 demo: $(VENV)
-	$(BIN)/moeserve generate $(MODEL) "$$PROMPT" --shards 2
+	$(BIN)/moeserve generate $(MODEL) "$$PROMPT" --shards 2 --route router
 
 test: $(VENV)
 	$(BIN)/pytest -m "not slow"
