@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from moeserve.spec.scheme import BLOCK, MX_GROUP, Layout
+from moeserve.kernels.mx import decode_scales, scale_bytes
+from moeserve.spec.scheme import BLOCK, LAYOUTS, MX_GROUP, Format, Layout, ScaleRule, scale_cell
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Matrix:
             scales = scales.repeat_interleave(BLOCK, -2)[..., :rows, :]
             scales = scales.repeat_interleave(BLOCK, -1)[..., :columns]
         elif self.layout is Layout.MX:
-            scales = scales.view(torch.float8_e8m0fnu).float()
+            scales = decode_scales(scales)
             scales = scales.repeat_interleave(MX_GROUP, -1)[..., :columns]
         return values.mul_(scales)
 
@@ -51,3 +53,50 @@ class ExpertWeights:
     gate_bias: Tensor | None = None  # [E, I] fp32
     up_bias: Tensor | None = None  # [E, I] fp32
     down_bias: Tensor | None = None  # [E, H] fp32; on an expert's first slice only
+
+
+def largest_magnitudes(weight: Tensor, format: Format) -> Tensor:
+    """For `[..., N, K]`, the largest magnitude that each of the format's scales has to cover."""
+    return _amax(_cells(weight, format))
+
+
+def quantize(
+    weight: Tensor,  # [..., N, K]
+    format: Format,
+    rule: ScaleRule = ScaleRule.RCEIL,
+    amax: Tensor | None = None,  # `largest_magnitudes` of a matrix that `weight` is a slice of
+) -> Matrix:
+    """Round to e4m3 under power-of-two scales.
+
+    Those cost a floating-point format no precision, make the bytes the same on every device, and
+    let the GPU keep scales out of its inner loop. A value that is not finite gets a NaN scale.
+    """
+    if format is Format.BF16:
+        return Matrix(Layout.BF16, weight.bfloat16())
+    rows, columns = weight.shape[-2:]
+    # Scaling by a power of two is exact in bf16, but can leave fp16's range.
+    cells = _cells(weight.float() if weight.dtype == torch.float16 else weight, format)
+    exponents = scale_bytes(_amax(cells) if amax is None else amax, rule)
+    inverses = decode_scales(254 - exponents).to(cells.dtype)
+    scaled = cells * inverses[..., :, None, :, None]
+    if rule is not ScaleRule.RCEIL:
+        scaled.clamp_(-448, 448)
+    values = scaled.to(torch.float8_e4m3fn).flatten(-2).flatten(-3, -2)[..., :rows, :columns]
+    layout = LAYOUTS[format]
+    scales = exponents if layout is Layout.MX else decode_scales(exponents)
+    if layout is Layout.ROW:
+        scales = scales.expand(*weight.shape[:-1], 1)
+    return Matrix(layout, values.contiguous(), scales.contiguous())
+
+
+def _cells(weight: Tensor, format: Format) -> Tensor:
+    """`[..., N, K]` as `[..., cells down, cell height, cells across, cell width]`, zero-padded."""
+    rows, columns = weight.shape[-2:]
+    height, width = scale_cell(format, rows, columns)
+    if rows % height or columns % width:
+        weight = pad(weight, (0, -columns % width, 0, -rows % height))
+    return weight.unflatten(-1, (-1, width)).unflatten(-3, (-1, height))
+
+
+def _amax(cells: Tensor) -> Tensor:
+    return cells.abs().amax(-1).amax(-2)

@@ -1,9 +1,10 @@
 """A model's routed experts, described without their weights."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from moeserve.spec.scheme import Scheme
+from moeserve.spec.scheme import Format, Scheme
 
 
 @dataclass(frozen=True)
@@ -29,3 +30,9 @@ class ModelSpec:
     activation: Activation = field(default_factory=Activation)
     bias: bool = False  # gate, up and down all have one
     weight_on_input: bool = False  # the routing weight multiplies an expert's input (Llama-4)
+
+    @property
+    def format(self) -> Format:
+        """The commonest format among the quantized layers; bf16 if there are none."""
+        formats = Counter(scheme.format for scheme in self.layers.values())
+        return max(formats, key=lambda format: (format is not Format.BF16, formats[format]))

@@ -35,15 +35,38 @@ LAYOUTS = {
 }
 
 
+def scale_cell(format: Format, rows: int, columns: int) -> tuple[int, int]:
+    """The rows and columns that one scale covers in a matrix of this size."""
+    return {
+        Format.FP8_BLOCK: (BLOCK, BLOCK),
+        Format.FP8_CHANNEL: (1, columns),
+        Format.FP8_TENSOR: (rows, columns),
+        Format.MXFP8: (1, MX_GROUP),
+        Format.MXFP4: (1, MX_GROUP),
+    }[format]
+
+
 @dataclass(frozen=True)
 class Scheme:
     """The quantization of one layer's experts, or of one linear layer."""
 
     format: Format
     fp8_activations: bool = True  # False for bf16 and for weight-only checkpoints
-    ue8m0: bool = False  # the checkpoint declares its block scales to be powers of two
+    ue8m0: bool = False  # float scales are powers of two: so declared, or made at load
     static_activations: bool = False  # it stores activation scales; dynamic ones replace them
 
     @property
     def layout(self) -> Layout:
         return LAYOUTS[self.format]
+
+
+UNQUANTIZED = Scheme(Format.BF16, fp8_activations=False)
+
+
+class ScaleRule(StrEnum):
+    """How an MX group's largest magnitude becomes a power of two."""
+
+    FLOOR = "floor"  # the MX specification's rule; it clips the largest values
+    CEIL = "ceil"
+    EVEN = "even"
+    RCEIL = "rceil"  # the smallest scale that clips nothing

@@ -1,0 +1,86 @@
+"""A model's files: in a folder, or at one commit of a Hugging Face repository."""
+
+import json
+import re
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from moeserve.errors import CheckpointError, InvalidRequest
+from moeserve.spec.fields import section
+
+CONFIG = "config.json"
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    model: str  # an absolute folder, or a repository's name
+    commit: str | None = None  # None for a folder
+
+    @classmethod
+    def resolve(cls, model: str | PathLike[str], revision: str | None = None) -> "ModelFiles":
+        """Pin a name to one commit, so that every shard reads the same weights, now and later."""
+        folder = Path(model).expanduser()
+        if model and folder.is_dir():
+            if revision is not None:
+                raise InvalidRequest(f"--revision is for Hugging Face names; {model} is a folder")
+            return cls(str(folder.resolve()))
+        if folder.exists() and model:
+            raise CheckpointError(f"{model} is a file; name the folder that holds {CONFIG}")
+        if not isinstance(model, str) or not _HUB_NAME.fullmatch(model):
+            raise CheckpointError(f"{str(model)!r} is neither a folder nor a Hugging Face name")
+        try:
+            config = cls(model, revision or "main").path(CONFIG)
+        except CheckpointError as error:
+            raise CheckpointError(f"{model} is not a folder, and {error}") from error
+        return cls(model, config.parent.name)  # the cache names a snapshot after its commit
+
+    def find(self, name: str) -> Path | None:
+        """The file on this machine, downloaded if need be; None if the model has none."""
+        if self.commit is None:
+            path = Path(self.model, name)
+            return path if path.is_file() else None
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
+
+        try:
+            return Path(hf_hub_download(self.model, name, revision=self.commit))
+        except EntryNotFoundError:
+            return None
+        except Exception as error:  # the hub client lets its HTTP library's errors through
+            reason = " ".join(str(error).split())
+            raise CheckpointError(f"cannot download {name} of {self.model}: {reason}") from error
+
+    def path(self, name: str) -> Path:
+        if path := self.find(name):
+            return path
+        if self.commit is None:
+            raise CheckpointError(f"{Path(self.model, name)} is missing")
+        raise CheckpointError(
+            f"{name} of {self.model} at {self.commit} is not in the cache, and Hugging Face either"
+            " lacks it or cannot be reached"
+        )
+
+    def config(self) -> dict[str, Any]:
+        """config.json, with ModelOpt's separate declaration merged in."""
+        config = read_json(self.path(CONFIG))
+        if not config.get("quantization_config") and (path := self.find("hf_quant_config.json")):
+            declared = read_json(path)
+            declared = section(declared, "quantization") or declared
+            config["quantization_config"] = {**declared, "quant_method": "modelopt"}
+        return config
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        # From bytes, json itself recognises a byte order mark, UTF-16 and UTF-32.
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{path} must hold a JSON object")
+    return value

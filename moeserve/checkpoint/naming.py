@@ -1,0 +1,103 @@
+"""The names under which checkpoints store a projection's values, scales and bias."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from moeserve.checkpoint.index import TensorIndex
+from moeserve.errors import CheckpointError
+from moeserve.spec.families import FAMILIES, PREFIXES
+from moeserve.spec.model import ModelSpec
+from moeserve.spec.scheme import Format
+
+# What follows a module's name. Stacked experts are often bare parameters, hence the underscores.
+VALUES = (".weight", ".weight_packed", "_blocks", "")
+SCALES = (".weight_scale_inv", ".weight_scale", "_scale_inv", "_scale", "_scales", "_weight_scale")
+BIASES = (".bias", "_bias")
+# These would change the arithmetic, so they cannot just be left unread.
+_UNSERVED = (".weight_scale_2", ".weight_global_scale", ".pre_quant_scale", ".weight_g_idx")
+
+
+@dataclass(frozen=True)
+class Names:
+    """One projection of some experts: a module for each, or one module that stacks all."""
+
+    modules: Sequence[str]
+    stacked: bool
+    values: str  # suffixes
+    scales: str | None
+    bias: str | None
+
+    def tensors(self) -> list[str]:
+        suffixes = [s for s in (self.values, self.scales, self.bias) if s is not None]
+        return [module + suffix for module in self.modules for suffix in suffixes]
+
+
+def find_suffix(index: TensorIndex, module: str, suffixes: Sequence[str]) -> str | None:
+    return next((suffix for suffix in suffixes if module + suffix in index), None)
+
+
+def module_names(
+    index: TensorIndex, modules: Sequence[str], format: Format, stacked: bool = False
+) -> Names:
+    """The first module tells how all of them are spelled."""
+    first = modules[0]
+    if unserved := find_suffix(index, first, _UNSERVED):
+        raise CheckpointError(
+            f"the tensor {first}{unserved} belongs to a format that is not served"
+        )
+    values = find_suffix(index, first, VALUES)
+    if values is None:
+        raise CheckpointError(f"the checkpoint lacks the tensor {first}{VALUES[0]}")
+    scales = find_suffix(index, first, SCALES)
+    if scales is not None and format is Format.BF16:
+        raise CheckpointError(
+            f"the checkpoint has the scale {first}{scales}, but its config says that this module"
+            " is not quantized"
+        )
+    if scales is None and format is not Format.BF16:
+        usual = SCALES[:2] if values.startswith(".") else SCALES[2:5]
+        raise CheckpointError(
+            f"the config says that {first} is {format}, but the checkpoint lacks its scale:"
+            f" {' or '.join(first + suffix for suffix in usual)}"
+        )
+    return Names(modules, stacked, values, scales, find_suffix(index, first, BIASES))
+
+
+def expert_names(
+    index: TensorIndex, spec: ModelSpec, layer: int, experts: Sequence[int]
+) -> tuple[Names, Names, Names]:
+    """Gate, up and down. `spec` describes the checkpoint as stored."""
+    family, format = FAMILIES[spec.family], spec.layers[layer].format
+    containers = [f"{prefix}layers.{layer}.{family.container}" for prefix in PREFIXES]
+    for container in containers:
+        gate_up, down = (f"{container}.{stack}" for stack in family.stacks)
+        if any(find_suffix(index, stack, VALUES) is not None for stack in (gate_up, down)):
+            both = module_names(index, [gate_up], format, stacked=True)
+            return both, both, module_names(index, [down], format, stacked=True)
+        if any(find_suffix(index, f"{container}.0.{name}", VALUES) for name in family.projections):
+            surplus = f"{container}.{spec.experts}.{family.projections[0]}"
+            if find_suffix(index, surplus, VALUES):
+                raise CheckpointError(
+                    f"the checkpoint has {surplus}, but its config says {spec.experts} experts"
+                )
+            gates, ups, downs = (
+                module_names(index, [f"{container}.{e}.{name}" for e in experts], format)
+                for name in family.projections
+            )
+            return gates, ups, downs
+    raise CheckpointError(
+        f"the checkpoint has no experts for layer {layer}: neither"
+        f" {containers[0]}.0.{family.projections[0]}.weight nor {containers[0]}.{family.stacks[0]}"
+    )
+
+
+def is_routed_expert(spec: ModelSpec, tensor: str) -> bool:
+    """In any layer, multi-token-prediction ones too."""
+    family = FAMILIES[spec.family]
+    _, found, rest = tensor.partition(f".{family.container}.")
+    return bool(found) and (rest[:1].isdigit() or rest.startswith(family.stacks))
+
+
+def quantized_modules(tensors: Sequence[str]) -> list[str]:
+    """Those that have a scale."""
+    return [name.rpartition(".")[0] for name in tensors if name.endswith(SCALES[:2])]

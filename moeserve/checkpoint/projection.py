@@ -1,0 +1,121 @@
+"""One stored projection, checked against its format and read into a kernel layout."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from moeserve.checkpoint.stacks import Stack
+from moeserve.errors import CheckpointError
+from moeserve.kernels.mx import NAN_SCALE, unpack_mxfp4
+from moeserve.kernels.weights import Matrix
+from moeserve.spec.scheme import BLOCK, LAYOUTS, MX_GROUP, Format, Layout, scale_cell
+
+FLOATS = ("BF16", "F16", "F32")
+_VALUE_DTYPES = {Format.BF16: FLOATS, Format.MXFP4: ("U8", "I8")}
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Some experts' gate, up or down, or a linear layer as a stack of one."""
+
+    format: Format
+    values: Stack
+    scales: Stack | None
+    bias: Stack | None
+    shape: tuple[int, int]  # [N, K] of a stored matrix, which may hold both gate and up
+    rows: range  # those of the N that are this projection
+    transposed: bool = False  # stored as [K, N]
+
+    def part(self, experts: slice) -> "Projection":
+        scales = self.scales and self.scales.part(experts)
+        return replace(self, values=self.values.part(experts), scales=scales)
+
+    def read_values(self, rows: range, columns: range, device: torch.device) -> Tensor:
+        """`[experts, rows, columns]` in e4m3, or in the stored float type if not quantized."""
+        height, width = self.shape
+        values = self.values
+        self._check_dtype(values, _VALUE_DTYPES.get(self.format, ("F8_E4M3",)))
+        if self.format is not Format.MXFP4:
+            return self._window(values, self.shape, self._own(rows), columns).to(device)
+        if values.shape[1:] == (width // MX_GROUP, MX_GROUP // 2):  # gpt-oss shows the groups
+            values = replace(values, shape=(values.shape[0], math.prod(values.shape[1:])))
+        packed = self._window(values, (height, width // 2), self._own(rows), _cover(columns, 2))
+        return unpack_mxfp4(packed.view(torch.uint8).to(device))
+
+    def read_scales(self, rows: range, columns: range, device: torch.device) -> Tensor | None:
+        if self.scales is None:
+            return None
+        layout, own = LAYOUTS[self.format], self._own(rows)
+        self._check_dtype(
+            self.scales, ("U8", "F8_E8M0") if layout is Layout.MX else (*FLOATS, "F8_E8M0")
+        )
+        height, width = scale_cell(self.format, *self.shape)
+        grid = math.ceil(self.shape[0] / height), math.ceil(self.shape[1] / width)
+        fused = len(self.rows) < self.shape[0]
+        if self.format is Format.FP8_TENSOR and fused and math.prod(self.scales.shape) == 2:
+            half = int(self.rows.start > 0)  # gate and up each keep their own scale
+            grid, cell_rows = (2, 1), range(half, half + 1)
+        elif layout is Layout.BLOCK and fused and (own.step > 1 or len(self.rows) % BLOCK):
+            raise CheckpointError(
+                f"{self.scales.name} has scale blocks that span both gate and up rows, which is"
+                " not served; save the experts one tensor per projection"
+            )
+        else:
+            cell_rows = _cover(own, height)
+        scales = self._window(self.scales, grid, cell_rows, _cover(columns, width))
+        scales = scales.view(torch.uint8) if layout is Layout.MX else scales.float()
+        check_scales(scales, self.scales.name)
+        if layout is Layout.ROW:
+            scales = scales.expand(-1, len(rows), 1)
+        return scales.to(device).contiguous()
+
+    def read_bias(self, rows: range, device: torch.device) -> Tensor | None:
+        if self.bias is None:
+            return None
+        self._check_dtype(self.bias, FLOATS)
+        bias = self._window(self.bias, (self.shape[0], 1), self._own(rows), range(1))
+        return bias.flatten(1).to(device, torch.float32).contiguous()
+
+    def read(self, rows: range, columns: range, device: torch.device) -> Matrix:
+        values = self.read_values(rows, columns, device)
+        if self.format is Format.BF16:
+            values = values.bfloat16()
+        scales = self.read_scales(rows, columns, device)
+        return Matrix(LAYOUTS[self.format], values.contiguous(), scales)
+
+    def _own(self, rows: range) -> range:
+        return self.rows[rows.start : rows.stop]
+
+    def _check_dtype(self, stack: Stack, dtypes: tuple[str, ...]) -> None:
+        if stack.dtype not in dtypes:
+            raise CheckpointError(
+                f"{stack.name} is {stack.dtype}, but the config says {self.format}, which is"
+                f" stored as {' or '.join(dtypes)}"
+            )
+
+    def _window(self, stack: Stack, grid: tuple[int, int], rows: range, columns: range) -> Tensor:
+        if self.transposed:
+            grid, rows, columns = (grid[1], grid[0]), columns, rows
+        # Tools disagree on axes of length one: a scale per row is [N] or [N, 1].
+        if [n for n in stack.shape if n != 1] != [n for n in grid if n != 1]:
+            raise CheckpointError(
+                f"{stack.name} holds matrices of shape {list(stack.shape)}, but the config's"
+                f" sizes and {self.format} need {list(grid)}"
+            )
+        window = stack.read(grid[1], rows, columns)
+        return window.mT if self.transposed else window
+
+
+def check_scales(scales: Tensor, name: str) -> None:
+    """One bad scale would silently spoil every token that its expert sees."""
+    if not (scales.max() < NAN_SCALE if scales.dtype == torch.uint8 else scales.isfinite().all()):
+        raise CheckpointError(
+            f"{name}, or the same tensor of a later expert, holds NaN or infinity"
+        )
+
+
+def _cover(span: range, cell: int) -> range:
+    """The cells of `cell` elements that `span` touches."""
+    return span if cell == 1 else range(span[0] // cell, span[-1] // cell + 1)

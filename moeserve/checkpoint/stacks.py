@@ -1,0 +1,94 @@
+"""Reading the same window of many equal matrices from disk."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moeserve.checkpoint.index import DTYPES, Entry
+from moeserve.errors import CheckpointError
+
+_SCRATCH_BYTES = 1 << 19  # small enough to stay in a core's cache between the read and the copy
+
+
+@dataclass(frozen=True)
+class Stack:
+    """One stored matrix per expert."""
+
+    name: str  # of the first tensor
+    dtype: str
+    shape: tuple[int, ...]  # of each matrix
+    places: Sequence[tuple[str, int]]  # each matrix's file and first byte
+
+    @classmethod
+    def gather(cls, entries: Sequence[Entry]) -> "Stack":
+        first = entries[0]
+        for entry in entries:
+            if entry.dtype != first.dtype or entry.shape != first.shape:
+                raise CheckpointError(
+                    f"{entry.name} is {entry.dtype} {list(entry.shape)}, unlike {first.name},"
+                    f" which is {first.dtype} {list(first.shape)}"
+                )
+        return cls(first.name, first.dtype, first.shape, [(e.path, e.start) for e in entries])
+
+    @classmethod
+    def select(cls, entry: Entry, experts: Sequence[int], count: int) -> "Stack":
+        """From a tensor that holds `count` experts, or a single value that they share."""
+        if entry.shape in ((), (1,)):
+            return cls.gather([entry] * len(experts))
+        if entry.shape[0] != count:
+            raise CheckpointError(
+                f"{entry.name} has shape {list(entry.shape)}, but the config says {count} experts"
+            )
+        places = [(entry.path, entry.start + e * (entry.size // count)) for e in experts]
+        return cls(entry.name, entry.dtype, entry.shape[1:], places)
+
+    def part(self, experts: slice) -> "Stack":
+        return replace(self, places=self.places[experts])
+
+    def read(self, width: int, rows: range, columns: range) -> Tensor:
+        """`[experts, rows, columns]`, taking each matrix to be `width` elements wide."""
+        if self.dtype not in DTYPES:
+            raise CheckpointError(f"{self.name} is {self.dtype}, which is not served")
+        dtype, itemsize = DTYPES[self.dtype]
+        # numpy asks the kernel for huge pages, which makes filling fresh memory much quicker.
+        out = np.empty((len(self.places), len(rows), len(columns)), f"i{itemsize}")
+        row_bytes = width * itemsize
+        whole_rows = len(columns) == width and rows.step == 1
+        for path, group in groupby(enumerate(self.places), lambda item: item[1][0]):
+            try:
+                with open(path, "rb", buffering=0) as file:
+                    for position, (_, start) in group:
+                        start += rows.start * row_bytes
+                        if whole_rows:
+                            _fill(file.fileno(), start, out[position])
+                        else:
+                            _pick(file.fileno(), start, out[position], width, rows.step, columns)
+            except OSError as error:
+                raise CheckpointError(f"cannot read {path}: {error.strerror or error}") from error
+        return torch.from_numpy(out).view(getattr(torch, dtype))
+
+
+def _fill(file: int, start: int, out: np.ndarray) -> None:
+    done = os.preadv(file, [out], start)
+    while done < out.nbytes:  # one call reads at most 2 GiB
+        count = os.preadv(file, [out.data.cast("B")[done:]], start + done)
+        if not count:
+            raise OSError("it was cut short while being read")
+        done += count
+
+
+def _pick(file: int, start: int, out: np.ndarray, width: int, step: int, columns: range) -> None:
+    """Fill `out` with some columns of every `step`-th row."""
+    stride = step * width * out.itemsize
+    batch = max(1, min(len(out), _SCRATCH_BYTES // stride))
+    scratch = np.empty(((batch - 1) * step + 1, width), out.dtype)
+    for row in range(0, len(out), batch):
+        target = out[row : row + batch]
+        source = scratch[: (len(target) - 1) * step + 1]
+        _fill(file, start + row * stride, source)
+        target[:] = source[::step, columns.start : columns.stop : columns.step]

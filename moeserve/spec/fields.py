@@ -1,0 +1,72 @@
+"""Typed access to the values of a model's JSON config."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from moeserve.errors import CheckpointError
+
+Config = Mapping[str, Any]
+T = TypeVar("T")
+
+_NOUNS = {
+    bool: "true or false",
+    dict: "an object",
+    float: "a number",
+    int: "a whole number",
+    list: "a list",
+    str: "a string",
+}
+
+
+def wrong(key: str, value: object, expected: str) -> CheckpointError:
+    shown = json.dumps(value, ensure_ascii=False)
+    return CheckpointError(f"the config's {key} is {shown:.80}; it must be {expected}")
+
+
+def optional(config: Config, key: str, kind: type[T]) -> T | None:
+    """The value, or None if it is missing or null."""
+    value = config.get(key)
+    # JSON has one kind of number, so tools that rewrite a file turn 7.0 into 7 and back.
+    if kind is float and type(value) is int:
+        value = float(value)
+    elif kind is int and type(value) is float and value.is_integer():
+        value = int(value)
+    if value is not None and type(value) is not kind:
+        raise wrong(key, value, _NOUNS[kind])
+    return value
+
+
+def section(config: Config, key: str) -> Config:
+    return optional(config, key, dict) or {}
+
+
+def items(config: Config, key: str, kind: type[T]) -> list[T]:
+    """A list of one kind of value; empty if it is missing."""
+    values = optional(config, key, list) or []
+    for value in values:
+        if type(value) is not kind:
+            raise wrong(f"{key} entry", value, _NOUNS[kind])
+    return values
+
+
+def size(config: Config, *keys: str) -> int:
+    """A required positive number, under any one of its spellings."""
+    found = {key: value for key in keys if (value := optional(config, key, int)) is not None}
+    if not found:
+        raise CheckpointError(f"the config has no {' or '.join(keys)}")
+    if len(set(found.values())) > 1:
+        raise CheckpointError(f"the config contradicts itself: {json.dumps(found)}")
+    key, value = found.popitem()
+    if value < 1:
+        raise wrong(key, value, "at least 1")
+    return value
+
+
+def magnitude(config: Config, key: str) -> float | None:
+    """A number that is not negative, or None if it is missing."""
+    value = optional(config, key, float)
+    if value is not None and (math.isnan(value) or value < 0):
+        raise wrong(key, value, "a positive number")
+    return value
