@@ -1,0 +1,1 @@
+"""The vLLM plugin: with `MOESERVE_ADDRESS` set, routed experts run in the pool."""

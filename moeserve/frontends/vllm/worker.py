@@ -1,0 +1,72 @@
+"""One vLLM worker's use of the pool."""
+
+from typing import Any
+
+from vllm.logger import init_logger
+
+from moeserve.checkpoint.naming import is_routed_expert
+from moeserve.checkpoint.source import Checkpoint
+from moeserve.client import Client
+from moeserve.errors import InvalidRequest
+from moeserve.frontends.exchange import Exchange, HostExchange
+from moeserve.frontends.handoff.mailbox import Capacity
+from moeserve.frontends.layers import layer_of
+from moeserve.frontends.vllm import options
+
+logger = init_logger("vllm.moeserve")  # under vLLM's name, to be printed by its handlers
+
+
+def check_pool(model_config: Any) -> tuple[Checkpoint, Client]:
+    checkpoint = Checkpoint.open(model_config.model, model_config.revision)
+    return checkpoint, options.target(checkpoint.fingerprint).connect()
+
+
+class Worker:
+    def __init__(self, config: Any) -> None:
+        self._checkpoint, client = check_pool(config.model_config)
+        self._spec = client.spec
+        self._depth = config.model_config.hf_text_config.num_hidden_layers
+        self._pipelined = config.parallel_config.pipeline_parallel_size > 1
+        self._claimed: set[int] = set()
+        self.exchange: Exchange
+        if config.device_config.device.type == "cuda":
+            from moeserve.frontends.handoff.stream import StreamExchange
+
+            client.close()
+            tokens = config.scheduler_config.max_num_batched_tokens
+            capacity = Capacity(tokens, self._spec.hidden, self._spec.top_k)
+            self.exchange = StreamExchange(options.target(client.fingerprint), capacity)
+        else:
+            self.exchange = HostExchange(client)
+
+    def claim(self, name: str, experts: Any) -> int | None:
+        """The pool's number for one of vLLM's expert layers, or None if vLLM must run it."""
+        spec, moe, layer = self._spec, experts.moe_config, layer_of(name)
+        if layer is None or layer >= self._depth:
+            logger.info("moeserve: the pool does not serve %s, so vLLM runs it", name)
+            return None
+        if moe.is_lora_enabled:
+            raise InvalidRequest(f"LoRA cannot reach {name}; take it out of --lora-target-modules")
+        if experts.expert_map_manager.num_fused_shared_experts:
+            raise InvalidRequest("shared experts cannot be fused with the pool's; turn that off")
+        for what, theirs, ours in [
+            ("routed experts", True, layer in spec.layers),
+            ("expert count", moe.num_experts, spec.experts),
+            ("top-k", moe.experts_per_token, spec.top_k),
+            ("hidden size", moe.hidden_dim, spec.hidden),
+            ("weight on input", experts.apply_router_weight_on_input, spec.weight_on_input),
+        ]:
+            if theirs != ours:
+                raise InvalidRequest(f"{name} has {what} {theirs} in vLLM but {ours} in the pool")
+        self._claimed.add(layer)
+        return layer
+
+    def in_pool(self, tensor: str) -> bool:
+        """Whether vLLM can skip this tensor of the checkpoint."""
+        return (
+            is_routed_expert(self._checkpoint.stored, tensor) and layer_of(tensor) in self._claimed
+        )
+
+    def check_claimed(self) -> None:
+        if not self._claimed and not self._pipelined:
+            raise InvalidRequest("vLLM runs this model's experts in a way that bypasses the pool")
