@@ -1,17 +1,23 @@
 """A model's files: in a folder, or at one commit of a Hugging Face repository."""
 
 import json
+import os
 import re
 from dataclasses import dataclass
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from moeserve.checkpoint import hub
 from moeserve.errors import CheckpointError, InvalidRequest
 from moeserve.spec.fields import section
 
 CONFIG = "config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+class MissingFile(CheckpointError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -20,7 +26,7 @@ class ModelFiles:
     commit: str | None = None  # None for a folder
 
     @classmethod
-    def resolve(cls, model: str | PathLike[str], revision: str | None = None) -> "ModelFiles":
+    def resolve(cls, model: str | os.PathLike[str], revision: str | None = None) -> "ModelFiles":
         """Pin a name to one commit, so that every shard reads the same weights, now and later."""
         folder = Path(model).expanduser()
         if model and folder.is_dir():
@@ -34,39 +40,48 @@ class ModelFiles:
         try:
             config = cls(model, revision or "main").path(CONFIG)
         except CheckpointError as error:
-            raise CheckpointError(f"{model} is not a folder, and {error}") from error
+            raise CheckpointError(f"{model} is not a folder here, and {error}") from error
         return cls(model, config.parent.name)  # the cache names a snapshot after its commit
 
     def find(self, name: str) -> Path | None:
         """The file on this machine, downloaded if need be; None if the model has none."""
-        if self.commit is None:
-            path = Path(self.model, name)
-            return path if path.is_file() else None
-        from huggingface_hub import hf_hub_download
-        from huggingface_hub.errors import EntryNotFoundError
-
-        try:
-            return Path(hf_hub_download(self.model, name, revision=self.commit))
-        except EntryNotFoundError:
-            return None
-        except Exception as error:  # the hub client lets its HTTP library's errors through
-            reason = " ".join(str(error).split())
-            raise CheckpointError(f"cannot download {name} of {self.model}: {reason}") from error
+        if self.commit is not None:
+            return hub.download(self.model, self.commit, name)
+        path = Path(self.model, name)
+        return path if path.is_file() else None
 
     def path(self, name: str) -> Path:
         if path := self.find(name):
             return path
+        raise self._missing(name)
+
+    def label(self, name: str) -> str:
+        return str(Path(self.model, name)) if self.commit is None else f"{name} of {self.model}"
+
+    def peek(self, name: str, start: int, size: int) -> tuple[bytes, int]:
+        """Up to `size` bytes of a file, and the whole file's size, without downloading it."""
         if self.commit is None:
-            raise CheckpointError(f"{Path(self.model, name)} is missing")
-        raise CheckpointError(
-            f"{name} of {self.model} at {self.commit} is not in the cache, and Hugging Face either"
-            " lacks it or cannot be reached"
-        )
+            path = self.path(name)
+        elif cached := hub.cached(self.model, self.commit, name):
+            path = cached
+        elif fetched := hub.read_range(self.model, self.commit, name, start, size):
+            return fetched
+        else:
+            raise self._missing(name)
+        try:
+            with path.open("rb", buffering=0) as file:
+                return os.pread(file.fileno(), size, start), os.fstat(file.fileno()).st_size
+        except OSError as error:
+            raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+
+    def _missing(self, name: str) -> MissingFile:
+        doubt = "" if self.commit is None else ", or is not cached and Hugging Face is out of reach"
+        return MissingFile(f"{self.label(name)} is missing{doubt}")
 
     def config(self) -> dict[str, Any]:
         """config.json, with ModelOpt's separate declaration merged in."""
         config = read_json(self.path(CONFIG))
-        if not config.get("quantization_config") and (path := self.find("hf_quant_config.json")):
+        if not config.get("quantization_config") and (path := self.find(MODELOPT_CONFIG)):
             declared = read_json(path)
             declared = section(declared, "quantization") or declared
             config["quantization_config"] = {**declared, "quant_method": "modelopt"}

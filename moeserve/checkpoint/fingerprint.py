@@ -1,49 +1,53 @@
 """A cheap digest that tells one model's experts from another's."""
 
 import hashlib
-import math
-import os
 import random
-from itertools import groupby
+from concurrent.futures import ThreadPoolExecutor
 
 from moeserve.checkpoint.index import TensorIndex
 from moeserve.checkpoint.naming import expert_names
-from moeserve.errors import CheckpointError
 from moeserve.spec.model import ModelSpec
 
-SAMPLES = 4096
+SAMPLES = 512  # each is an HTTP request while a repository's files are not on this machine
 SAMPLED_BYTES = 16 << 20
+_PARALLEL_READS = 16
 
 
-def sample_digest(index: TensorIndex, spec: ModelSpec) -> str:
-    """Hash the start of up to `SAMPLES` expert matrices and scales; a small model, all of it.
+def fingerprint(index: TensorIndex, spec: ModelSpec) -> str:
+    """Hash the start of about `SAMPLES` expert matrices and scales; of a small model, everything.
 
-    This also proves that every file is whole and that every expert's tensors are there.
-    How the tensors are spread over files makes no difference.
+    It is the same for a repository and for a copy of it, however the tensors are spread over
+    files. On the way it proves that every file is whole and that no expert lacks a tensor.
     """
-    for file in sorted(set(index.file_of.values())):
-        index.header(file)
-    pieces = []
+    pieces: list[tuple[str, int, int]] = []  # a tensor, and which of how many equal parts of it
     for layer in spec.layers:
         gate, up, down = expert_names(index, spec, layer, range(spec.experts))
+        parts = spec.experts if gate.stacked else 1
         for name in dict.fromkeys(gate.tensors() + up.tensors() + down.tensors()):
-            entry = index[name]
-            size = max(1, math.ceil(entry.size / spec.experts) if gate.stacked else entry.size)
-            stop = entry.start + entry.size
-            pieces += [
-                (entry.path, at, min(size, stop - at)) for at in range(entry.start, stop, size)
-            ]
+            index.file(name)
+            pieces += [(name, part, parts) for part in range(parts)]
     # A fixed stride could fall in step with the tensors' order. `random()` is the one method whose
     # sequence Python keeps across versions.
     draw, share = random.Random(0).random, SAMPLES / len(pieces)
     pieces = [piece for piece in pieces if draw() < share]
-    limit = SAMPLED_BYTES // len(pieces)
-    digest = hashlib.sha256()
-    for path, group in groupby(pieces, lambda piece: piece[0]):
-        try:
-            with open(path, "rb", buffering=0) as stream:
-                for _, start, size in group:
-                    digest.update(os.pread(stream.fileno(), min(size, limit), start))
-        except OSError as error:
-            raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
-    return digest.hexdigest()
+
+    def sample(name: str, part: int, parts: int) -> bytes:
+        entry = index[name]
+        size = max(1, min(entry.size // parts, SAMPLED_BYTES // len(pieces)))
+        return index.files.peek(entry.file, entry.start + entry.size * part // parts, size)[0]
+
+    digest = hashlib.sha256(_arithmetic(spec).encode())
+    with ThreadPoolExecutor(_PARALLEL_READS) as pool:
+        list(pool.map(index.header, sorted(set(index.file_of.values()))))
+        for data in pool.map(sample, *zip(*pieces, strict=True)):
+            digest.update(data)
+    return digest.hexdigest()[:32]
+
+
+def _arithmetic(spec: ModelSpec) -> str:
+    """Spelled out, rather than `repr`, so that a new release keeps a model's fingerprint."""
+    activation = spec.activation
+    numbers: list[float] = [spec.experts, spec.hidden, spec.intermediate, spec.weight_on_input]
+    numbers += [activation.limit or 0, activation.alpha, activation.up_offset]
+    layers = [f"{n} {scheme.format} {scheme.fp8_activations}" for n, scheme in spec.layers.items()]
+    return " ".join([*map(str, numbers), *layers])

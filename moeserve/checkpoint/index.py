@@ -6,13 +6,12 @@ the safetensors library cannot do: it either copies them once more or maps whole
 
 import json
 import math
-import os
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from moeserve.checkpoint.files import ModelFiles, read_json
+from moeserve.checkpoint.files import MissingFile, ModelFiles, read_json
 from moeserve.errors import CheckpointError
 
 INDEX = "model.safetensors.index.json"
@@ -40,35 +39,36 @@ class Entry(NamedTuple):
     name: str
     dtype: str
     shape: tuple[int, ...]
-    path: str
+    file: str
     start: int  # bytes from the start of the file
     size: int
 
 
 class TensorIndex:
-    """A file is opened, and so downloaded, only when one of its tensors is asked for."""
+    """A header is parsed only when one of its tensors is asked for."""
 
     def __init__(self, files: ModelFiles) -> None:
-        self._files = files
+        self.files = files
         self._headers: dict[str, dict[str, Entry]] = {}
 
     @cached_property
     def file_of(self) -> Mapping[str, str]:
         """Each tensor's file name."""
         # Like transformers, prefer the single file to an index left behind by an earlier save.
-        single = self._files.commit is None and self._files.find(SINGLE_FILE)
-        if not single and (path := self._files.find(INDEX)):
+        single = self.files.commit is None and self.files.find(SINGLE_FILE)
+        if not single and (path := self.files.find(INDEX)):
             return _read_weight_map(path)
-        if not self._files.find(SINGLE_FILE):
+        try:
+            return dict.fromkeys(self.header(SINGLE_FILE), SINGLE_FILE)
+        except MissingFile:
             raise CheckpointError(
-                f"{self._files.model} has neither {SINGLE_FILE} nor {INDEX};"
+                f"{self.files.model} has neither {SINGLE_FILE} nor {INDEX};"
                 " only safetensors weights are read"
-            )
-        return dict.fromkeys(self.header(SINGLE_FILE), SINGLE_FILE)
+            ) from None
 
     def header(self, file: str) -> dict[str, Entry]:
         if file not in self._headers:
-            self._headers[file] = _read_header(self._files.path(file))
+            self._headers[file] = _read_header(self.files, file)
         return self._headers[file]
 
     def __contains__(self, name: str) -> bool:
@@ -78,7 +78,7 @@ class TensorIndex:
         try:
             return self.file_of[name]
         except KeyError:
-            raise CheckpointError(f"{self._files.model} lacks the tensor {name}") from None
+            raise CheckpointError(f"{self.files.model} lacks the tensor {name}") from None
 
     def __getitem__(self, name: str) -> Entry:
         file = self.file(name)
@@ -100,19 +100,16 @@ def _read_weight_map(path: Path) -> dict[str, str]:
     return weight_map
 
 
-def _read_header(path: Path) -> dict[str, Entry]:
+def _read_header(files: ModelFiles, file: str) -> dict[str, Entry]:
+    path = files.label(file)
+    opening, size = files.peek(file, 0, 8)
+    if opening == b"version ":
+        raise CheckpointError(f"{path} is a Git LFS pointer; run `git lfs pull`")
+    length = int.from_bytes(opening, "little")
     try:
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            opening = file.read(8)
-            if opening == b"version ":
-                raise CheckpointError(f"{path} is a Git LFS pointer; run `git lfs pull`")
-            length = int.from_bytes(opening, "little")
-            if not 0 < length <= min(MAX_HEADER_BYTES, size - 8):
-                raise ValueError("its header is missing or cut short")
-            entries = _entries(json.loads(file.read(length)), str(path), 8 + length)
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+        if not 0 < length <= min(MAX_HEADER_BYTES, size - 8):
+            raise ValueError("its header is missing or cut short")
+        entries = _entries(json.loads(files.peek(file, 8, length)[0]), file, 8 + length)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise CheckpointError(
             f"{path} is not a valid safetensors file ({error}); download it again"
@@ -125,7 +122,7 @@ def _read_header(path: Path) -> dict[str, Entry]:
     return entries
 
 
-def _entries(header: dict, path: str, base: int) -> dict[str, Entry]:
+def _entries(header: dict, file: str, base: int) -> dict[str, Entry]:
     header.pop("__metadata__", None)
     entries = {}
     for name, fields in header.items():
@@ -133,5 +130,5 @@ def _entries(header: dict, path: str, base: int) -> dict[str, Entry]:
         start, stop = fields["data_offsets"]
         if start < 0 or (dtype in DTYPES and stop - start != math.prod(shape) * DTYPES[dtype][1]):
             raise ValueError(f"the bytes of {name} do not fit its shape")
-        entries[name] = Entry(name, dtype, shape, path, base + start, stop - start)
+        entries[name] = Entry(name, dtype, shape, file, base + start, stop - start)
     return entries

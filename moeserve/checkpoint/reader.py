@@ -46,7 +46,7 @@ def read_experts(
 
 def read_linear(index: TensorIndex, module: str, format: Format, device: torch.device) -> Matrix:
     names = module_names(index, [module], format)
-    values, scales, _ = _stacks(names, lambda name: Stack.gather([index[name[0]]]))
+    values, scales, _ = _stacks(names, lambda name: Stack.gather(index.files, [index[name[0]]]))
     if len(values.shape) != 2:
         raise CheckpointError(f"{values.name} has shape {list(values.shape)}: it is not a matrix")
     rows, columns = values.shape[0], values.shape[1] * (2 if format is Format.MXFP4 else 1)
@@ -57,7 +57,7 @@ def read_linear(index: TensorIndex, module: str, format: Format, device: torch.d
 def read_tensor(index: TensorIndex, name: str) -> Tensor:
     entry = index[name]
     count = math.prod(entry.shape)
-    return Stack.gather([entry]).read(count, range(1), range(count)).view(entry.shape)
+    return Stack.gather(index.files, [entry]).read(count, range(1), range(count)).view(entry.shape)
 
 
 def _stacks(
@@ -85,8 +85,8 @@ def _locate(
 
     def stack(tensors: list[str]) -> Stack:
         if stacked:
-            return Stack.select(index[tensors[0]], experts, spec.experts)
-        return Stack.gather([index[name] for name in tensors])
+            return Stack.select(index.files, index[tensors[0]], experts, spec.experts)
+        return Stack.gather(index.files, [index[name] for name in tensors])
 
     gate, up, down = (_stacks(each, stack) for each in names)
     height, gate_rows, up_rows = inner, range(inner), range(inner)

@@ -1,16 +1,15 @@
 """A model's checkpoint: what it holds, and any slice of it on request."""
 
-import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from moeserve.checkpoint.files import ModelFiles
-from moeserve.checkpoint.fingerprint import sample_digest
+from moeserve.checkpoint.fingerprint import fingerprint
 from moeserve.checkpoint.index import TensorIndex
 from moeserve.checkpoint.naming import expert_names, is_routed_expert, quantized_modules
 from moeserve.errors import InvalidRequest
@@ -53,8 +52,9 @@ class Checkpoint:
         return cls(files, config, stored, served, ScaleRule(mx_scale_rule))
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without the caches: another machine must look at its own files."""
-        return {each.name: getattr(self, each.name) for each in fields(self)}
+        """Without the caches. A folder may differ on another machine, but a commit cannot."""
+        dropped = {"index", "_quantization", *(() if self.files.commit else ("fingerprint",))}
+        return {name: value for name, value in vars(self).items() if name not in dropped}
 
     def as_stored(self) -> "Checkpoint":
         """The same checkpoint, read without quantizing."""
@@ -65,15 +65,9 @@ class Checkpoint:
         return TensorIndex(self.files)
 
     @cached_property
-    def weights_id(self) -> str:
-        """A repository's commit, or a digest of a folder's experts, whose files this checks."""
-        return self.files.commit or sample_digest(self.index, self.stored)
-
-    @cached_property
     def fingerprint(self) -> str:
-        """Equal where the stored weights and the experts' arithmetic are, whatever `quant` is."""
-        described = f"{self.weights_id} {self.stored}"
-        return hashlib.sha256(described.encode()).hexdigest()[:32]
+        """Of the experts as stored, whatever `quant` is. Taking it checks that none is missing."""
+        return fingerprint(self.index, self.stored)
 
     def download(self, experts: Mapping[int, Sequence[int]] | None = None) -> list[Path]:
         """Fetch, several at a time, the files that hold these experts (by layer; default: all)."""

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moeserve.checkpoint.files import ModelFiles
 from moeserve.checkpoint.index import DTYPES, Entry
 from moeserve.errors import CheckpointError
 
@@ -19,13 +20,14 @@ _SCRATCH_BYTES = 1 << 19  # small enough to stay in a core's cache between the r
 class Stack:
     """One stored matrix per expert."""
 
+    files: ModelFiles
     name: str  # of the first tensor
     dtype: str
     shape: tuple[int, ...]  # of each matrix
     places: Sequence[tuple[str, int]]  # each matrix's file and first byte
 
     @classmethod
-    def gather(cls, entries: Sequence[Entry]) -> "Stack":
+    def gather(cls, files: ModelFiles, entries: Sequence[Entry]) -> "Stack":
         first = entries[0]
         for entry in entries:
             if entry.dtype != first.dtype or entry.shape != first.shape:
@@ -33,19 +35,21 @@ class Stack:
                     f"{entry.name} is {entry.dtype} {list(entry.shape)}, unlike {first.name},"
                     f" which is {first.dtype} {list(first.shape)}"
                 )
-        return cls(first.name, first.dtype, first.shape, [(e.path, e.start) for e in entries])
+        return cls(
+            files, first.name, first.dtype, first.shape, [(e.file, e.start) for e in entries]
+        )
 
     @classmethod
-    def select(cls, entry: Entry, experts: Sequence[int], count: int) -> "Stack":
+    def select(cls, files: ModelFiles, entry: Entry, experts: Sequence[int], count: int) -> "Stack":
         """From a tensor that holds `count` experts, or a single value that they share."""
         if entry.shape in ((), (1,)):
-            return cls.gather([entry] * len(experts))
+            return cls.gather(files, [entry] * len(experts))
         if entry.shape[0] != count:
             raise CheckpointError(
                 f"{entry.name} has shape {list(entry.shape)}, but the config says {count} experts"
             )
-        places = [(entry.path, entry.start + e * (entry.size // count)) for e in experts]
-        return cls(entry.name, entry.dtype, entry.shape[1:], places)
+        places = [(entry.file, entry.start + e * (entry.size // count)) for e in experts]
+        return cls(files, entry.name, entry.dtype, entry.shape[1:], places)
 
     def part(self, experts: slice) -> "Stack":
         return replace(self, places=self.places[experts])
@@ -59,7 +63,8 @@ class Stack:
         out = np.empty((len(self.places), len(rows), len(columns)), f"i{itemsize}")
         row_bytes = width * itemsize
         whole_rows = len(columns) == width and rows.step == 1
-        for path, group in groupby(enumerate(self.places), lambda item: item[1][0]):
+        for name, group in groupby(enumerate(self.places), lambda item: item[1][0]):
+            path = self.files.path(name)
             try:
                 with open(path, "rb", buffering=0) as file:
                     for position, (_, start) in group:
