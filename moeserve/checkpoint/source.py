@@ -19,6 +19,7 @@ from moeserve.spec.formats import Quantization
 from moeserve.spec.model import ModelSpec
 from moeserve.spec.scheme import BLOCK, ScaleRule, Scheme
 from moeserve.spec.serving import as_served
+from moeserve.spec.text import runs
 
 if TYPE_CHECKING:  # torch loads with the first weight, so that describing a model stays quick
     import torch
@@ -100,7 +101,7 @@ class Checkpoint:
         spec = self.spec
         rows = range(spec.intermediate) if rows is None else rows
         if layer not in spec.layers:
-            raise InvalidRequest(f"layer {layer} has no experts; these do: {list(spec.layers)}")
+            raise InvalidRequest(f"layer {layer} has no experts; these do: {runs(spec.layers)}")
         if not experts or not all(0 <= expert < spec.experts for expert in experts):
             raise InvalidRequest(f"experts {list(experts)} must be some of 0 to {spec.experts - 1}")
         edges = {*range(0, spec.intermediate, BLOCK), spec.intermediate}

@@ -1,9 +1,12 @@
 """The memory that a shard needs, known before any weight is read."""
 
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Mapping
 
 from moeserve.spec.model import ModelSpec
-from moeserve.spec.scheme import BLOCK, MX_GROUP, Layout
+from moeserve.spec.placement import split_rows
+from moeserve.spec.scheme import BLOCK, MX_GROUP, Format, Layout
 
 CHUNK_TOKENS = 8192  # the most that a GPU store takes in one call
 RESERVED_BYTES = 2 << 30  # of a GPU: its context, the kernels and graphs, and a layer being loaded
@@ -31,8 +34,28 @@ def slot_bytes(spec: ModelSpec, layout: Layout, width: int, device: str = "cuda"
         layout = Layout.BF16
     else:
         hidden, width = padded(hidden), padded(width)
-    biases = 4 * (2 * width + hidden) if spec.bias else 0
+    return _expert_bytes(layout, hidden, width, spec.bias)
+
+
+def _expert_bytes(layout: Layout, hidden: int, width: int, bias: bool) -> int:
+    biases = 4 * (2 * width + hidden) if bias else 0
     return 2 * matrix_bytes(layout, width, hidden) + matrix_bytes(layout, hidden, width) + biases
+
+
+def stored_bytes(spec: ModelSpec) -> int:
+    """All experts on disk, taking float scales and biases to be fp32."""
+    total = 0
+    for scheme in spec.layers.values():
+        total += _expert_bytes(scheme.layout, spec.hidden, spec.intermediate, spec.bias)
+        if scheme.format is Format.MXFP4:
+            total -= 3 * spec.hidden * spec.intermediate // 2
+    return total * spec.experts
+
+
+def served_bytes(spec: ModelSpec, device: str = "cuda") -> int:
+    """One copy of all experts in memory."""
+    layouts = (scheme.layout for scheme in spec.layers.values())
+    return spec.experts * sum(slot_bytes(spec, each, spec.intermediate, device) for each in layouts)
 
 
 def scratch_bytes(spec: ModelSpec, width: int) -> int:
@@ -47,3 +70,19 @@ def shard_bytes(
     """All that a shard takes of its device. `slots` counts (layer, expert) pairs."""
     weights = sum(n * slot_bytes(spec, layout, width, device) for layout, n in slots.items())
     return weights if device == "cpu" else weights + scratch_bytes(spec, width) + RESERVED_BYTES
+
+
+def even_shard_bytes(spec: ModelSpec, shards: int, tp: int, copies: int = 1) -> int:
+    """What the fullest GPU takes when the experts are spread evenly."""
+    layers = Counter(scheme.layout for scheme in spec.layers.values())
+    slots = {each: -(-n * spec.experts * copies // (shards // tp)) for each, n in layers.items()}
+    return shard_bytes(spec, len(split_rows(spec.intermediate, tp)[0]), slots)
+
+
+def fewest_shards(spec: ModelSpec, tp: int, copies: int, gpu_bytes: int, most: int) -> int | None:
+    """The smallest `--shards`, up to `most`, that fits a GPU each; larger multiples of `tp` do too."""
+    counts = range(tp * copies, most + 1, tp)
+    first = bisect_left(
+        counts, True, key=lambda n: even_shard_bytes(spec, n, tp, copies) <= gpu_bytes
+    )
+    return counts[first] if first < len(counts) else None
