@@ -24,6 +24,7 @@ _SMALL_PIECE = 0.8  # a copy with less load than this packs well, and is not spl
 _INCUMBENT = 1.25  # an existing copy's advantage, so that noise does not shuffle copies
 _PARTNERS = 8  # how many of the idlest shards are tried for an exchange
 _SWEEPS = 3
+_SPLITS = 5
 _STAGING = 1  # slots that stay free on each shard, since a move loads before it drops
 
 
@@ -73,22 +74,26 @@ def _balance(group: Group, shares: _Shares) -> None:
     for layer in shares:
         _drop_copies(group, layer, wanted[layer])
     _add_copies(group, shares, wanted)
-    for _ in range(_SWEEPS):
-        # One layer's moves free the slots that another's were waiting for.
-        shares = {
-            layer: load for layer, load in shares.items() if not _exchange(group, layer, load)
-        }
-        if not shares or np.median(group.free[next(iter(shares))]) <= _STAGING:
-            continue
-        # What is left has pieces too coarse to pack, so the busiest shard's largest is split.
-        for layer, load in shares.items():
-            held = group.held[layer]
-            wanted[layer] = held.sum(1)
-            on_busiest = held[:, _shard_loads(held, load).argmax()] & ~held.all(1)
-            wanted[layer][(load / wanted[layer] * on_busiest).argmax()] += on_busiest.any()
-        _add_copies(group, shares, wanted)
+    for _ in range(_SWEEPS):  # one layer's moves free the slots that another's were waiting for
+        shares = {n: load for n, load in shares.items() if _exchange(group, n, load) > GOAL}
     for layer, load in shares.items():
-        _exchange(group, layer, load)
+        _split_further(group, layer, load)
+
+
+def _split_further(group: Group, layer: int, load: NDArray[np.float64]) -> None:
+    """Pieces can be too coarse to pack. Try a few more copies, and keep them if they help."""
+    held = group.held[layer]
+    edited = (held, group.free[layer], group.total)
+    saved, before = [array.copy() for array in edited], _shard_loads(held, load).max()
+    for _ in range(_SPLITS):
+        wanted = held.sum(1)
+        splittable = held[:, _shard_loads(held, load).argmax()] & ~held.all(1)
+        wanted[(load / wanted * splittable).argmax()] += splittable.any()
+        _add_copies(group, {layer: load}, {layer: wanted})
+        if _exchange(group, layer, load) < max(GOAL, before / GOAL):
+            return
+    for array, old in zip(edited, saved, strict=True):
+        array[:] = old
 
 
 def _wanted_copies(group: Group, shares: _Shares) -> dict[int, NDArray[np.int64]]:
@@ -166,8 +171,8 @@ def _evict(group: Group, pieces: _Shares, shard: int) -> bool:
     return bool(choices)
 
 
-def _exchange(group: Group, layer: int, load: NDArray[np.float64]) -> bool:
-    """Relieve the busiest shard by moves and swaps; return whether it got near the mean."""
+def _exchange(group: Group, layer: int, load: NDArray[np.float64]) -> float:
+    """Relieve the busiest shard by moves and swaps, and return the highest load left."""
     pieces = load / group.held[layer].sum(1)
     shards = _shard_loads(group.held[layer], load)
     goal = GOAL * max(1, pieces.max())
@@ -181,7 +186,7 @@ def _exchange(group: Group, layer: int, load: NDArray[np.float64]) -> bool:
                 break
         else:
             break
-    return bool(shards.max() <= GOAL)
+    return float(shards.max())
 
 
 def _trade(

@@ -13,6 +13,10 @@ from moeserve.spec.placement import Placement
 _RANK = 1 << 24  # above any count of slots, so that one number can hold three sort keys
 
 
+class NoRoom(InvalidRequest):
+    """The shards have too few slots for the experts."""
+
+
 def assign_slices(machines: Mapping[int, str], tp: int, kept: Sequence[Site]) -> dict[int, int]:
     """A slice for each new shard, so that every slice gets as many shards, on many machines."""
     each = (len(machines) + len(kept)) // tp
@@ -96,11 +100,12 @@ def _fill(group: Group, layer: int) -> None:
         counts[shard] += 1
 
 
-def _no_room(group: Group, layer: int) -> InvalidRequest:
+def _no_room(group: Group, layer: int) -> NoRoom:
     layout = group.spec.layers[layer].layout
     layers = sum(scheme.layout is layout for scheme in group.spec.layers.values())
-    return InvalidRequest(
-        f"slice {group.sites[0].slice} needs {layers * group.spec.experts * group.copies} expert slots, "
+    needed = layers * group.spec.experts * group.copies
+    return NoRoom(
+        f"slice {group.sites[0].slice} needs {needed} expert slots, "
         f"with copies on different shards, and its {len(group.sites)} shard(s) would have "
         f"{sum(site.slots[layout] for site in group.sites)}; use more shards, or a larger --spare"
     )

@@ -106,6 +106,11 @@ def check_shard_count(shards: int, tp: int, copies: int) -> None:
         )
 
 
+def ports_from(first: int) -> int | range:
+    """The ports that processes on one node choose among; 0 lets the system choose."""
+    return range(first, min(first + PORT_RANGE, _LAST_PORT + 1)) if first else 0
+
+
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 

@@ -1,0 +1,3 @@
+from moeserve.cli.main import main
+
+main()

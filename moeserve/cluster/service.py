@@ -1,0 +1,143 @@
+"""A whole service in one call: Ray, the shards, and a gRPC router in this process."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from os import PathLike
+from typing import Any, Self
+from uuid import uuid4
+
+import psutil
+import torch
+
+from moeserve.checkpoint.source import Checkpoint
+from moeserve.errors import Error
+from moeserve.router.service import RouterService
+from moeserve.spec.capacity import check_total
+from moeserve.spec.settings import Settings, ports_from
+from moeserve.wire.credentials import Credentials
+
+try:
+    import ray  # noqa: F401
+except ModuleNotFoundError:
+    raise Error("serving needs Ray: pip install 'moeserve[server]'") from None
+
+from moeserve.cluster.job import Job, credentials_for, open_checkpoint
+from moeserve.cluster.keeper import Keeper
+from moeserve.cluster.link import Link
+from moeserve.cluster.runtime import connected, will_embed, with_device
+
+Progress = Callable[[dict[str, Any]], None]  # is given the status, again and again, until ready
+
+
+def serve(
+    model: str | PathLike[str],
+    *,
+    token: str | None = None,
+    progress: Progress | None = None,
+    **settings: Any,
+) -> "Service":
+    """Serve a model's experts, and return once all are loaded and warm.
+
+    The keywords are the fields of `Settings`: `shards`, `tp`, `copies`, `quant`, `port` and so on.
+    """
+    parsed = Settings.parse({"model": model, **settings})
+    return Service(parsed, open_checkpoint(parsed), credentials_for(parsed, token), progress)
+
+
+class Router:
+    """A gRPC router. It listens at once, and answers UNAVAILABLE until it follows a ready pool."""
+
+    def __init__(
+        self, settings: Settings, credentials: Credentials, share_port: bool = False
+    ) -> None:
+        metrics = settings.metrics_port
+        self.link = Link()
+        self.service = RouterService(
+            self.link,
+            credentials,
+            settings.host,
+            settings.port,
+            metrics_port=ports_from(metrics) if share_port and metrics else metrics,
+            reuse_port=share_port,
+        )
+
+    def follow(self, namespace: str) -> None:
+        self.link.follow(namespace, self.service.update)
+
+    def stop(self) -> None:
+        """Calls under way finish first, and may need news of the shards to do so."""
+        self.service.stop()
+        self.link.close()
+
+
+def start_router(settings: Settings, namespace: str, share_port: bool = False) -> Router:
+    """For a process that is connected to Ray, where a `Keeper` elsewhere keeps the pool."""
+    router = Router(settings, credentials_for(settings), share_port)
+    router.follow(namespace)
+    return router
+
+
+class Service:
+    """A running service. Closing it ends all that it started."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        checkpoint: Checkpoint,
+        credentials: Credentials,
+        progress: Progress | None = None,
+    ) -> None:
+        with ExitStack() as cleanup, ExitStack() as unstarted:
+            # First, so that a port in use is found at once and early callers get an answer.
+            self._router = Router(settings, credentials)
+            unstarted.callback(self._router.stop)
+            self.address: str = self._router.service.address
+            if will_embed(settings.ray_address):
+                _check_this_machine(settings, checkpoint)
+                checkpoint.download()  # here, where its progress bars can be seen
+            fingerprint = checkpoint.fingerprint
+            cleanup.enter_context(connected(settings.ray_address))
+            settings = replace(with_device(settings), name=settings.name or uuid4().hex[:8])
+            keeper = Keeper(
+                Job(settings, checkpoint, fingerprint, replace(credentials, admin_token=None))
+            )
+            cleanup.callback(keeper.close)
+            cleanup.push(unstarted.pop_all())
+            self._router.follow(keeper.namespace())
+            self._wait_until_ready(keeper, progress)
+            self._cleanup = cleanup.pop_all()
+
+    def status(self) -> dict[str, Any]:
+        return self._router.link.status() | {"ready": self._router.service.ready}
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _wait_until_ready(self, keeper: Keeper, progress: Progress | None) -> None:
+        while True:
+            status = keeper.status()
+            if progress:
+                progress(status)
+            if status["ready"] and not status["change"] and self._router.service.ready:
+                return
+            if status["error"] and (problem := keeper.problem()):
+                raise problem
+            time.sleep(0.1)
+
+
+def _check_this_machine(settings: Settings, checkpoint: Checkpoint) -> None:
+    gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()
+    if gpus:
+        memory = sum(torch.cuda.get_device_properties(gpu).total_memory for gpu in range(gpus))
+        check_total(checkpoint.spec, replace(settings, device="cuda"), memory, "GPU memory here")
+    elif settings.device != "cuda":
+        memory = psutil.virtual_memory().available
+        check_total(checkpoint.spec, replace(settings, device="cpu"), memory, "free memory here")
