@@ -27,6 +27,10 @@ class Matrix:
         scales = None if self.scales is None else self.scales[experts]
         return Matrix(self.layout, self.values[experts], scales)
 
+    def to(self, device: torch.device | str) -> "Matrix":
+        scales = None if self.scales is None else self.scales.to(device)
+        return Matrix(self.layout, self.values.to(device), scales)
+
     def dequantize(self) -> Tensor:
         """The weights in fp32."""
         values = self.values.float()
