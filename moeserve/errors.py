@@ -23,3 +23,15 @@ class Unauthenticated(Error):
 
 class CheckpointError(Error):
     """The model's files are missing, damaged or in a form that moeserve does not serve."""
+
+
+class WrongModel(InvalidRequest):
+    """The service holds other weights than the caller expects."""
+
+
+class Overloaded(Unavailable):
+    """A queue or a connection limit is full. Back off, then try again."""
+
+
+class StillUnavailable(Unavailable, DeadlineExceeded):
+    """The service stayed unavailable until the call's timeout passed."""

@@ -1,0 +1,140 @@
+"""The caller's end of one connection to a shard."""
+
+import socket
+import ssl
+from time import monotonic
+
+import numpy as np
+
+from moeserve.errors import Error, InvalidRequest, Unauthenticated, Unavailable
+from moeserve.router.dispatch import Target
+from moeserve.v1.frames_pb2 import KIND_HELLO, KIND_OK, KIND_WORKING, Header, Hello
+from moeserve.wire import frames
+from moeserve.wire.address import split
+from moeserve.wire.connection import Connection
+from moeserve.wire.credentials import Credentials
+from moeserve.wire.status import REFUSALS
+
+
+class Link:
+    """Carries one request at a time. A broken connection raises OSError, a refusal an `Error`."""
+
+    def __init__(self, target: Target, sock: socket.socket) -> None:
+        self.target = target
+        self.connection = Connection(sock)
+        self.unsent: list[memoryview] = []
+        self.heard = 0.0  # when a byte last moved, either way
+        self._head = memoryview(bytearray(frames.HEAD_BYTES))
+        self._wanted = self._result = self._head
+        self._kind: int | None = None  # of the frame whose body is being read
+
+    def send(self, head: bytes, rows: np.ndarray) -> None:
+        self.unsent = [memoryview(head), rows.data.cast("B")]
+        self.connection.send(self.unsent)
+
+    def expect(self, result: np.ndarray, now: float) -> None:
+        self._result, self._wanted, self._kind = result.data.cast("B"), self._head, None
+        self.heard = now
+
+    def advance(self, now: float) -> bool:
+        """Move what can be moved. True once the whole result has landed."""
+        if self.unsent and self.connection.send(self.unsent):
+            self.heard = now
+        while count := self.connection.receive(self._wanted):
+            self.heard = now
+            if count < len(self._wanted):
+                self._wanted = self._wanted[count:]
+                return False
+            if self._kind is None:
+                self._open_frame()
+            elif self._kind == KIND_OK:
+                self._wanted = self._result = self._head  # let go of the caller's tensor
+                return True
+            else:
+                raise _refusal(self.target, self._kind, self._result.tobytes())
+        return False
+
+    def close(self) -> None:
+        self.connection.close()
+
+    def _open_frame(self) -> None:
+        if self._head == frames.result_head(len(self._result)) and not self.unsent:
+            self._wanted, self._kind = self._result, KIND_OK
+            return
+        header = _header(self._head.tobytes())
+        if header.kind == KIND_WORKING and not header.size:
+            self._wanted = self._head
+        elif header.kind in REFUSALS and header.size:
+            self._wanted = self._result = memoryview(bytearray(header.size))
+            self._kind = header.kind
+        else:
+            raise ConnectionError("the shard's frame does not fit the request")
+
+
+class Dialer:
+    def __init__(self, credentials: Credentials, fingerprint: str) -> None:
+        self._credentials, self._fingerprint = credentials, fingerprint
+        self._tls = credentials.client_context()
+
+    def dial(self, target: Target, timeout: float) -> Link:
+        """Connect and authenticate, in `timeout` seconds."""
+        deadline = monotonic() + timeout
+        host, port = split(target.address)
+        sock = socket.create_connection((host, port), timeout)
+        try:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if self._tls:
+                name = self._credentials.server_name or host
+                sock = self._tls.wrap_socket(sock, server_hostname=name)
+            hello = Hello(
+                version=frames.VERSION,
+                token=self._credentials.token,
+                fingerprint=self._fingerprint,
+                slice_start=target.rows.start,
+                slice_stop=target.rows.stop,
+            )
+            sock.sendall(frames.small_frame(KIND_HELLO, hello.SerializeToString()))
+            header = _header(_read(sock, frames.HEAD_BYTES, deadline))
+            body = _read(sock, header.size, deadline)
+            if header.kind != KIND_OK:
+                raise _refusal(target, header.kind, body)
+            return Link(target, sock)
+        except BaseException as error:
+            sock.close()
+            if isinstance(error, ssl.SSLError) and _is_about_certificates(error):
+                raise Unauthenticated(
+                    f"{name_of(target)}: {error}; check MOESERVE_TLS_CA, _NAME, _CERT and _KEY"
+                ) from None
+            raise
+
+
+def name_of(target: Target) -> str:
+    return f"shard {target.shard} at {target.address}"
+
+
+def _is_about_certificates(error: ssl.SSLError) -> bool:
+    return any(word in (error.reason or "") for word in ("CERTIFICATE", "UNKNOWN_CA"))
+
+
+def _header(head: bytes) -> Header:
+    """Of any frame but a result. A peer that talks nonsense counts as a broken connection."""
+    try:
+        header = frames.unpack(head)
+        frames.check_small(header)
+    except InvalidRequest as error:
+        raise ConnectionError(str(error)) from None
+    return header
+
+
+def _refusal(target: Target, kind: int, message: bytes) -> Error:
+    return REFUSALS.get(kind, Unavailable)(f"{name_of(target)}: {message.decode(errors='replace')}")
+
+
+def _read(sock: socket.socket, size: int, deadline: float) -> bytes:
+    data = b""
+    while len(data) < size:
+        sock.settimeout(max(deadline - monotonic(), 0.001))
+        if not (more := sock.recv(size - len(data))):
+            raise ConnectionResetError("the shard closed the connection; does it need TLS?")
+        data += more
+    return data

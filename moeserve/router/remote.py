@@ -1,0 +1,177 @@
+"""Routers as a client sees them: several gRPC addresses, of which one is in use."""
+
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from time import monotonic, sleep
+from typing import Any, TypeVar
+
+import grpc
+import torch
+
+from moeserve.errors import DeadlineExceeded, Error, InvalidRequest, Unavailable
+from moeserve.router.batch import Batch
+from moeserve.router.call import Call, Cancelled, Chunker
+from moeserve.v1 import experts_pb2 as pb
+from moeserve.wire import tensors
+from moeserve.wire.channel import bearer, open_channel
+from moeserve.wire.credentials import Credentials
+from moeserve.wire.status import error_of
+
+T = TypeVar("T")
+
+CHUNK_BYTES = 1 << 20  # Python's gRPC slows sharply past this
+_IDLE_STREAMS = 16
+_GRACE = 0.15  # seconds past a deadline, for the router's own error, which names the cause
+_WATCH = 0.05  # seconds between looks at the streams that are in use
+
+
+class Routers:
+    def __init__(
+        self, addresses: str | Sequence[str], credentials: Credentials, token: str | None
+    ) -> None:
+        listed = addresses.split(",") if isinstance(addresses, str) else addresses
+        self.addresses = [address.strip() for address in listed]
+        if not self.addresses:
+            raise InvalidRequest("no address was given; pass HOST:PORT")
+        self.channels = [open_channel(address, credentials) for address in self.addresses]
+        self.metadata = bearer(token)
+        self._current = 0
+
+    def on_any(self, attempt: Callable[[int], T]) -> T:
+        """`attempt(index)` on the router in use, then on the others while they are unavailable."""
+        errors, first = [], self._current
+        for step in range(len(self.addresses)):
+            index = (first + step) % len(self.addresses)
+            try:
+                result = attempt(index)
+                self._current = index
+                return result
+            except grpc.RpcError as failure:
+                error = error_of(failure, self.addresses[index])
+            except ValueError as failure:  # how gRPC reports a closed channel
+                raise Cancelled(f"the client is closed: {failure}") from None
+            if isinstance(error, DeadlineExceeded):  # it may be frozen: start elsewhere next time
+                self._current = (index + 1) % len(self.addresses)
+            if not isinstance(error, Unavailable):
+                raise error
+            errors.append(error)
+        raise type(errors[-1])("; ".join(map(str, errors)))
+
+    def call(self, method: str, request: Any, response: type[T], timeout: float) -> T:
+        def attempt(index: int) -> T:
+            rpc = self.channels[index].unary_unary(
+                f"/moeserve.v1.{method}",
+                type(request).SerializeToString,
+                response.FromString,  # type: ignore[attr-defined]
+            )
+            return rpc(request, timeout=timeout, metadata=self.metadata)
+
+        return self.on_any(attempt)
+
+    def close(self) -> None:
+        for channel in self.channels:
+            channel.close()
+
+
+class _Stream:
+    def __init__(self, channel: grpc.Channel, metadata: Any) -> None:
+        self.requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        rpc = channel.stream_stream("/moeserve.v1.Experts/ForwardStream")
+        self.responses = rpc(iter(self.requests.get, None), metadata=metadata)
+
+    def close(self) -> None:
+        self.requests.put(None)
+        self.responses.cancel()
+
+
+class Relay:
+    """The gRPC route. Each call borrows an open stream."""
+
+    def __init__(self, routers: Routers, fingerprint: str) -> None:
+        self._routers, self._fingerprint = routers, fingerprint
+        self._idle: list[deque[_Stream]] = [deque() for _ in routers.addresses]
+        self._in_use: dict[_Stream, Call] = {}
+        self._chunker = Chunker()
+        self._closed = False
+        # A read on a stream has no timeout of its own, so a thread cancels the overdue ones.
+        self._active = threading.Event()
+        threading.Thread(target=self._watch, name="moeserve-deadlines", daemon=True).start()
+
+    def run(self, batch: Batch, call: Call, retrying: Callable[..., None]) -> None:
+        if len(batch.ids):
+            tokens = max(CHUNK_BYTES // (batch.hidden.nbytes // len(batch.ids)), 1)
+            self._chunker.run(batch, tokens, call, lambda *args: retrying(self._run_chunk, *args))
+
+    def close(self) -> None:
+        self._closed = True
+        self._active.set()
+        self._chunker.close()
+        for streams in self._idle:
+            while streams:
+                streams.pop().close()
+
+    def _run_chunk(self, batch: Batch, call: Call) -> None:
+        request = pb.ForwardRequest(
+            layer=batch.layer, fingerprint=self._fingerprint, caller=call.caller
+        )
+        hidden, ids, weights = batch.hidden, batch.ids, batch.weights
+        live = None
+        if batch.padded and not (used := ids.max(1) >= 0).all():
+            live = torch.from_numpy(used.nonzero()[0]).to(hidden.device)
+            hidden, ids, weights = hidden[live], ids[used], weights[used]
+        tensors.encode(hidden, request.hidden)
+        tensors.encode(torch.from_numpy(ids), request.topk_ids)
+        tensors.encode(torch.from_numpy(weights), request.topk_weights)
+        data = self._routers.on_any(lambda index: self._exchange(index, request, call))
+        output = tensors.decode(pb.ForwardResponse.FromString(data).output, "output")
+        if output.shape != hidden.shape or output.dtype != hidden.dtype:
+            raise Error(f"the router answered {output.dtype} {list(output.shape)}")
+        if live is not None:
+            batch.result().zero_().index_copy_(0, live, output.to(hidden.device))
+        elif batch.out is None:
+            batch.out = output.to(hidden.device)
+        else:
+            batch.out.copy_(output)
+
+    def _exchange(self, index: int, request: pb.ForwardRequest, call: Call) -> bytes:
+        doing = f"waiting for the router at {self._routers.addresses[index]}"
+        request.timeout_ms = int(min(call.left(doing) * 1000 + 1, 0xFFFFFFFF))
+        idle = self._idle[index]
+        try:
+            stream = idle.pop()
+        except IndexError:
+            stream = _Stream(self._routers.channels[index], self._routers.metadata)
+        self._in_use[stream] = call
+        if not self._active.is_set():
+            self._active.set()
+        keep = False
+        try:
+            stream.requests.put(request.SerializeToString())
+            data: bytes = next(stream.responses)
+            keep = len(idle) < _IDLE_STREAMS and not self._closed
+            return data
+        except StopIteration:
+            raise Unavailable(f"the stream ended while {doing}") from None
+        except grpc.RpcError as failure:
+            if failure.code() is grpc.StatusCode.CANCELLED:
+                call.left(doing)
+            raise
+        finally:
+            del self._in_use[stream]
+            if keep:
+                idle.append(stream)
+            else:
+                stream.close()
+
+    def _watch(self) -> None:
+        while not self._closed:
+            if not self._in_use:
+                self._active.clear()
+                if not self._in_use and not self._closed:  # a call may have just begun
+                    self._active.wait()
+            sleep(_WATCH)
+            for stream, call in self._in_use.copy().items():
+                if monotonic() > call.deadline + _GRACE or (call.wanted and not call.wanted()):
+                    stream.responses.cancel()

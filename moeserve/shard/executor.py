@@ -1,0 +1,106 @@
+"""Runs one pass at a time without blocking the shard's loop."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from moeserve.shard.request import Request
+from moeserve.shard.store import ExpertStore
+from moeserve.spec.model import ModelSpec
+
+Progress = Callable[[str, int, int], None]  # stage, done, total
+
+
+class Executor(Protocol):
+    polled: bool  # the loop must keep asking `done`, instead of being woken
+
+    def is_warm(self, layers: Iterable[int]) -> bool:
+        """Whether these layers can run as the store now holds them."""
+
+    def warm(self, layers: Iterable[int], progress: Progress | None = None) -> None:
+        """Make it so. No pass may run meanwhile."""
+
+    def attach(self) -> None:
+        """Called once, in the thread that will launch passes."""
+
+    def launch(self, batch: list[Request]) -> None:
+        """Start replacing each request's rows with its result. They share a layer."""
+
+    def done(self) -> bool:
+        """Raises if the pass failed."""
+
+    def close(self) -> None: ...
+
+
+class CpuExecutor:
+    """A pass can take seconds, so it runs in a thread while the loop keeps sending heartbeats."""
+
+    polled = False
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        store: ExpertStore,
+        staging: Tensor,
+        remote: Tensor,
+        wake: Callable[[], None],
+    ) -> None:
+        self._spec, self._store, self._wake = spec, store, wake
+        self._staging, self._remote = staging, remote
+        # The thread count is a setting of each thread, as far as OpenMP is concerned.
+        self._worker = ThreadPoolExecutor(
+            1, "shard-compute", torch.set_num_threads, (torch.get_num_threads(),)
+        )
+        self._running: Future[None] = Future()
+
+    def is_warm(self, layers: Iterable[int]) -> bool:
+        return True
+
+    def warm(self, layers: Iterable[int], progress: Progress | None = None) -> None:
+        if progress:
+            progress("warm", 1, 1)
+
+    def attach(self) -> None:
+        pass
+
+    def launch(self, batch: list[Request]) -> None:
+        self._running = self._worker.submit(self._compute, batch)
+        self._running.add_done_callback(lambda _: self._wake())
+
+    def done(self) -> bool:
+        if not self._running.done():
+            return False
+        self._running.result()
+        return True
+
+    def close(self) -> None:
+        self._worker.shutdown(cancel_futures=True)
+
+    @torch.inference_mode()
+    def _compute(self, batch: list[Request]) -> None:
+        hidden, ids, weights = map(torch.cat, zip(*map(self._unpack, batch), strict=True))
+        out = torch.empty_like(hidden)
+        layer = batch[0].layer
+        self._store.program(layer)(
+            torch.tensor([layer], dtype=torch.int32), hidden, ids.int(), weights, out
+        )
+        for request, result in zip(batch, out.split([r.tokens for r in batch]), strict=True):
+            self._rows(request, torch.bfloat16).copy_(result)
+
+    def _unpack(self, request: Request) -> tuple[Tensor, Tensor, Tensor]:
+        body, data = request.body, self._staging[request.offset :]
+        weights = data[: body.scales].view(torch.float32).view(request.tokens, -1)
+        ids = data[body.ids : body.ids_end].view(torch.int16).view(request.tokens, -1)
+        if not request.fp8:
+            return self._rows(request, torch.bfloat16), ids, weights
+        scales = data[body.scales : body.ids].view(torch.float32)
+        hidden = self._rows(request, torch.float8_e4m3fn).float() * scales[:, None]
+        return hidden.bfloat16(), ids, weights
+
+    def _rows(self, request: Request, dtype: torch.dtype) -> Tensor:
+        memory = self._remote if request.remote else self._staging
+        size = request.tokens * self._spec.hidden * dtype.itemsize
+        return memory[request.rows : request.rows + size].view(dtype).view(request.tokens, -1)

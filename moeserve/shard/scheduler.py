@@ -1,0 +1,190 @@
+"""Which requests share the next pass.
+
+A pass costs about the same for 32 tokens as for 256, but only requests for one layer can share it.
+Decoding frontends walk through the layers in order, so serving the lowest layer first lets those
+that are behind catch up with the others, and then they stay together. They are kept in just enough
+groups to occupy the device: while one group computes, the other is away doing attention.
+
+The clock is an argument, so all of this runs in tests without a device or a socket.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import inf
+
+from moeserve.shard.request import BULK_TOKENS, Request
+
+MAX_PASS_TOKENS = 2048
+MAX_PASS_REQUESTS = 32
+MAX_WAIT = 0.05  # seconds; a request this old goes next, in step or not
+_STREAK = 3  # layers in order, after which a frontend counts as walking
+_FORGET = 0.25  # seconds without a request
+
+
+@dataclass(slots=True)
+class _Frontend:
+    next_layer: int = -1
+    streak: int = 0
+    open: int = 0  # requests queued or running
+    left: float = 0.0  # when its last pass ended
+    turnaround: float = 0.0  # from then until its next request, on average
+
+
+def _average(mean: float, sample: float) -> float:
+    # Clipped, since the pause between two decoding steps says nothing about the next layer.
+    return mean + (min(sample, 2 * mean) - mean) / 8 if mean else sample
+
+
+class Scheduler:
+    def __init__(self, layers: Iterable[int]) -> None:
+        order = sorted(layers)
+        self._after = dict(zip(order, order[1:] + order[:1], strict=True))
+        self._queues: dict[int, list[Request]] = {}  # by layer, oldest first, never empty
+        self._bulk: deque[Request] = deque()
+        self._frontends: dict[int, _Frontend] = {}  # by caller; those that send small requests
+        self._pass = 0.0  # seconds, on average
+        self._turnaround = 0.0  # over all walking frontends
+        self._free_since = 0.0
+        self._bulk_is_next = False
+        self._next_sweep = 0.0
+        self.queued = 0
+        self.wake_at = inf  # after `take` returned nothing: when to ask again at the latest
+
+    def add(self, request: Request) -> None:
+        self.queued += 1
+        if request.tokens >= BULK_TOKENS:
+            self._bulk.append(request)
+            return
+        self._queues.setdefault(request.layer, []).append(request)
+        frontend = self._frontends.get(request.caller)
+        if frontend is None:
+            frontend = self._frontends[request.caller] = _Frontend()
+        if request.layer == frontend.next_layer and not frontend.open:
+            frontend.streak += 1
+            away = request.arrived - frontend.left
+            frontend.turnaround = _average(frontend.turnaround, away)
+            self._turnaround = _average(self._turnaround, away)
+        else:
+            frontend.streak = 0
+        frontend.open += 1
+        frontend.next_layer = self._after[request.layer]
+
+    def cancel(self, request: Request) -> None:
+        """Forget a request that is still queued."""
+        self.queued -= 1
+        if request.tokens >= BULK_TOKENS:
+            self._bulk.remove(request)
+            return
+        queue = self._queues[request.layer]
+        queue.remove(request)
+        if not queue:
+            del self._queues[request.layer]
+        frontend = self._frontends[request.caller]
+        frontend.open -= 1
+        frontend.streak = 0
+        self._sweep(request.arrived)
+
+    def take(self, now: float) -> list[Request]:
+        """The next pass, or nothing yet. Call it only while no pass runs."""
+        self.wake_at = inf
+        batch: list[Request] = []
+        if self._queues and not (self._bulk and self._bulk_is_next):
+            batch = self._take_small(now)
+        self._bulk_is_next = bool(batch)
+        if not batch and self._bulk:
+            batch = self._take_bulk(now)
+        self.queued -= len(batch)
+        return batch
+
+    def finished(self, batch: list[Request], started: float, now: float) -> None:
+        self._free_since = now
+        if batch[0].tokens >= BULK_TOKENS:
+            return
+        self._pass = _average(self._pass, now - started)
+        for request in batch:
+            frontend = self._frontends[request.caller]
+            frontend.open -= 1
+            frontend.left = now
+        self._sweep(now)
+
+    def _sweep(self, now: float) -> None:
+        if now > self._next_sweep:
+            self._next_sweep = now + _FORGET
+            self._frontends = {
+                caller: frontend
+                for caller, frontend in self._frontends.items()
+                if frontend.open or now - frontend.left < _FORGET
+            }
+
+    def _take_bulk(self, now: float) -> list[Request]:
+        """While anyone decodes, a prefill gets the device for one chunk at a time."""
+        self._sweep(now)
+        if self._frontends:
+            return [self._bulk.popleft()]
+        layer = self._bulk[0].layer
+        batch = _fitting((r for r in self._bulk if r.layer == layer), MAX_PASS_REQUESTS)
+        for request in batch:
+            self._bulk.remove(request)
+        return batch
+
+    def _take_small(self, now: float) -> list[Request]:
+        queues = self._queues
+        oldest = min([queue[0] for queue in queues.values()], key=_arrival)
+        if len(self._frontends) == 1 or now - oldest.arrived >= MAX_WAIT:
+            return self._pop(oldest.layer, MAX_PASS_REQUESTS)
+
+        # Who is due back at which layer, and until when it is worth waiting for them.
+        members = {layer: len(queue) for layer, queue in queues.items()}
+        awaited: dict[int, float] = {}
+        for frontend in self._frontends.values():
+            if frontend.streak < _STREAK:
+                if frontend.open:  # nobody can be said to be behind it
+                    return self._pop(oldest.layer, MAX_PASS_REQUESTS)
+            elif not frontend.open and frontend.turnaround < 2 * self._turnaround:
+                late = frontend.left + 2 * frontend.turnaround
+                if now < late:
+                    layer = frontend.next_layer
+                    members[layer] = members.get(layer, 0) + 1
+                    self.wake_at = min(self.wake_at, late)
+                    if frontend.left + frontend.turnaround < now + self._pass:
+                        awaited[layer] = max(awaited.get(layer, 0.0), late)
+
+        groups = int(1.35 + self._turnaround / max(self._pass, 1e-6))
+        size = min(-(-sum(members.values()) // groups), MAX_PASS_REQUESTS)
+        self.wake_at = min(self.wake_at, oldest.arrived + MAX_WAIT)
+        for layer in sorted(members):
+            if queue := queues.get(layer):
+                # Waiting longer than a pass takes would cost more than serving latecomers apart.
+                until = max(self._free_since, queue[0].arrived) + self._pass
+                if len(queue) >= size or now >= min(until, awaited.get(layer, 0.0)):
+                    return self._pop(layer, size)
+                self.wake_at = min(self.wake_at, until)
+            groups -= -(-members[layer] // size)
+            if groups <= 0:  # those further on wait for the groups behind to reach them
+                break
+        return []
+
+    def _pop(self, layer: int, limit: int) -> list[Request]:
+        queue = self._queues.pop(layer)
+        if len(queue) == 1:
+            return queue
+        batch = _fitting(queue, limit)
+        if rest := queue[len(batch) :]:
+            self._queues[layer] = rest
+        return batch
+
+
+def _arrival(request: Request) -> float:
+    return request.arrived
+
+
+def _fitting(requests: Iterable[Request], limit: int) -> list[Request]:
+    batch: list[Request] = []
+    tokens = 0
+    for request in requests:
+        tokens += request.tokens
+        if tokens > MAX_PASS_TOKENS or len(batch) == limit:
+            break
+        batch.append(request)
+    return batch

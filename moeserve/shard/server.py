@@ -1,0 +1,317 @@
+"""A shard's one thread: sockets in, passes through the executor, replies out."""
+
+import contextlib
+import logging
+import selectors
+import socket
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from math import inf
+from time import monotonic, sleep
+from typing import Any
+
+import numpy as np
+
+from moeserve.errors import Error, Overloaded, Unavailable
+from moeserve.metrics import ShardMetrics
+from moeserve.shard.arena import Arena
+from moeserve.shard.executor import Executor
+from moeserve.shard.holdings import Holdings
+from moeserve.shard.request import Request
+from moeserve.shard.scheduler import Scheduler
+from moeserve.shard.session import Session
+from moeserve.spec.model import ModelSpec
+from moeserve.v1.frames_pb2 import Kind
+from moeserve.wire.credentials import Credentials
+from moeserve.wire.frames import HEARTBEAT
+from moeserve.wire.status import refusal_of
+
+log = logging.getLogger(__name__)
+
+_SPIN = 0.001  # seconds; a sleep cannot be shorter, and a GPU shard stays awake this long
+_GPU_SUSPECT = 0.3  # a pass that takes this long on a GPU hangs: let callers fail over
+
+
+@dataclass(frozen=True)
+class Limits:
+    queue_bytes: int = 256 << 20
+    connections: int = 1024
+    strangers: int = 256  # connections that have not authenticated; the oldest makes room
+    greeting: float = 5.0  # seconds to authenticate in
+    stall: float = 30.0  # seconds without a byte in the middle of a frame, either way
+    gpu_pass: float = 20.0  # seconds, after which the device counts as lost
+
+
+class Waker:
+    """Wakes the loop from any thread."""
+
+    def __init__(self) -> None:
+        self.reader, self._writer = socket.socketpair()
+        self._writer.setblocking(False)
+
+    def __call__(self) -> None:
+        with contextlib.suppress(OSError):  # full means awake; closed means stopped
+            self._writer.send(b"\0")
+
+    def close(self) -> None:
+        self.reader.close()
+        self._writer.close()
+
+
+class Server:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        fingerprint: str,
+        rows: range,
+        credentials: Credentials,
+        limits: Limits,
+        holdings: Holdings,
+        arena: Arena,
+        executor: Executor,
+        waker: Waker,
+        metrics: ShardMetrics,
+    ) -> None:
+        self.spec, self.fingerprint, self.rows = spec, fingerprint, rows
+        self.credentials, self.holdings = credentials, holdings
+        self._limits, self._executor, self._waker = limits, executor, waker
+        self._arena, self._metrics = arena, metrics
+        self.memory = arena.memory.numpy().data
+        self.scheduler = Scheduler(spec.layers)
+        self.members: set[Session] = set()
+        self.busy: set[Session] = set()  # in a greeting or a request: the timer watches these
+        self.open: dict[Request, Session | None] = {}  # queued or running; None if cancelled
+        self.passes = self.requests = self.tokens = 0
+        self.compute_seconds = 0.0
+        self._strangers: dict[Session, None] = {}  # oldest first
+        self._running: list[Request] = []
+        self._replies: deque[Session] = deque()
+        self._unrecorded: list[tuple[list[Request], float, float]] = []
+        self._calls: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._launched = self._awake_until = self._next_tick = 0.0
+        self._stop_at = inf
+        self._tls = credentials.server_context()
+        self._selector = selectors.DefaultSelector()
+        self._queue_seconds = metrics.seconds.labels("queue")
+        self._compute_seconds = metrics.seconds.labels("compute")
+
+    def between_passes(self, function: Callable[[], Any]) -> Future[Any]:
+        """Have the loop run `function` while the device is free. From any thread."""
+        future: Future[Any] = Future()
+        self._calls.append((function, future))
+        self._waker()
+        return future
+
+    def stop(self, grace: float) -> None:
+        """Refuse new requests, and end once the others are answered. From any thread."""
+        self._stop_at = monotonic() + grace
+        self._waker()
+
+    def run(self, listener: socket.socket) -> None:
+        listener.setblocking(False)
+        self._selector.register(listener, selectors.EVENT_READ)
+        self._selector.register(self._waker.reader, selectors.EVENT_READ)
+        try:
+            self._executor.attach()
+            while self._stop_at == inf or (
+                self.busy & self.members and monotonic() < self._stop_at
+            ):
+                self._step(listener)
+        finally:
+            listener.close()
+            for session in [*self._strangers, *self.members]:
+                self._close(session)
+            self._selector.close()
+
+    def _step(self, listener: socket.socket) -> None:
+        bulk = None
+        for key, _ in self._selector.select(self._timeout()):
+            session = key.data
+            if session is None:
+                if key.fileobj is listener:
+                    self._accept(listener)
+                else:
+                    self._waker.reader.recv(4096)
+            elif session.bulk and not session.submitted:
+                if bulk is None or session.started < bulk.started:
+                    bulk = session
+            else:
+                self._resume(session)
+                if self._running:
+                    self._turn()
+        self._turn()
+        # While the device waits, reading requests comes before sending further replies.
+        while self._replies:
+            self._resume(self._replies.popleft())
+            if not self._running:
+                break
+            self._turn()
+        if bulk and not self._replies:
+            self._resume(bulk)
+            self._turn()
+        if self._unrecorded and not self._replies:
+            self._record()
+        if self.busy and (now := monotonic()) >= self._next_tick:
+            self._tick(now)
+
+    def _timeout(self) -> float | None:
+        if self._replies or (self._running and self._executor.polled):
+            return 0
+        now = monotonic()
+        wake_at = min(self._next_tick if self.busy else inf, self._stop_at)
+        if self.scheduler.queued and not self._running:
+            wake_at = min(wake_at, self.scheduler.wake_at)
+        if now < self._awake_until or wake_at - now < _SPIN:
+            return 0
+        return None if wake_at == inf else wake_at - now - _SPIN / 2
+
+    def _turn(self) -> None:
+        """Collect the running pass if it is done, and start the next one before replying."""
+        if batch := self._running:
+            if not self._executor.done():
+                if self._executor.polled and monotonic() > self._launched + self._limits.gpu_pass:
+                    raise Unavailable(f"a pass took the GPU over {self._limits.gpu_pass:g} s")
+                return
+            now, self._running = monotonic(), []
+            self.scheduler.finished(batch, self._launched, now)
+            self._unrecorded.append((batch, self._launched, now))
+            if self._executor.polled:
+                self._awake_until = now + _SPIN
+            for request in batch:
+                request.done = True
+                if session := self.open.pop(request):
+                    session.submitted, session.moved = False, now
+                    self._replies.append(session)
+                else:
+                    self._free(request)
+        while self._calls:
+            function, future = self._calls.popleft()
+            future.set_result(function())
+        if self.scheduler.queued and (batch := self.scheduler.take(now := monotonic())):
+            self._running, self._launched = batch, now
+            self._executor.launch(batch)
+
+    def _resume(self, session: Session) -> None:
+        try:
+            events = next(session.steps)
+        except (StopIteration, OSError):
+            self._close(session)
+            return
+        if events != session.events:
+            session.events = events
+            self._selector.modify(session.connection.fd, events, session)
+
+    def _accept(self, listener: socket.socket) -> None:
+        if len(self._strangers) >= self._limits.strangers:
+            self._close(next(iter(self._strangers)))
+        try:
+            sock, _ = listener.accept()
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError as error:  # out of file descriptors, and the listener stays readable
+            log.warning("cannot accept a connection: %s", error)
+            sleep(0.01)
+            return
+        try:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            if self._tls:
+                sock = self._tls.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
+            session = Session(self, sock)
+        except OSError:  # it has gone already
+            sock.close()
+            return
+        self._strangers[session] = None
+        self.busy.add(session)
+        self._selector.register(sock, session.events, session)
+
+    def _close(self, session: Session) -> None:
+        if session not in self.members and session not in self._strangers:
+            return
+        self.members.discard(session)
+        self.busy.discard(session)
+        self._strangers.pop(session, None)
+        self._selector.unregister(session.connection.fd)
+        session.connection.close()
+        session.steps.close()
+        if (request := session.request) is None:
+            return
+        self._metrics.dropped.labels("cancelled").inc()
+        if request in self._running:  # the device still writes to its memory
+            self.open[request] = None
+            return
+        if session.submitted:
+            self.scheduler.cancel(request)
+            del self.open[request]
+        self._free(request)
+
+    def _tick(self, now: float) -> None:
+        self._next_tick = now + HEARTBEAT
+        hung = self._hung(now)
+        for session in list(self.busy):
+            if session in self._strangers:
+                alive = now < session.started + self._limits.greeting
+            else:
+                alive = session.submitted or now < session.moved + self._limits.stall
+            if alive and session.owed and not hung and now > session.started + HEARTBEAT / 2:
+                try:
+                    alive = session.heartbeat()
+                except OSError:
+                    alive = False
+            if not alive:
+                self._close(session)
+
+    def _hung(self, now: float) -> bool:
+        return bool(self._running) and self._executor.polled and now > self._launched + _GPU_SUSPECT
+
+    def _record(self) -> None:
+        for batch, started, ended in self._unrecorded:
+            tokens = sum([request.tokens for request in batch])
+            self.passes += 1
+            self.requests += len(batch)
+            self.tokens += tokens
+            self.compute_seconds += ended - started
+            self._queue_seconds.observe(started - batch[0].arrived)
+            self._compute_seconds.observe(ended - started)
+            self._metrics.batch_tokens.observe(tokens)
+            self._metrics.batch_requests.observe(len(batch))
+        self._unrecorded.clear()
+
+    # What sessions ask of the server.
+
+    def admit(self, session: Session) -> None:
+        if self._stop_at != inf or self._hung(monotonic()):
+            raise Unavailable("the shard is stopping, or its device does not respond")
+        if len(self.members) >= self._limits.connections:
+            raise Overloaded(f"the shard is at its limit of {self._limits.connections} connections")
+        del self._strangers[session]
+        self.members.add(session)
+
+    def reserve(self, session: Session, request: Request) -> None:
+        request.offset = self._arena.take(self._bytes(request))
+        request.rows = request.offset + request.body.hidden
+        session.request = request
+
+    def submit(self, session: Session, request: Request, ids: memoryview) -> None:
+        if self._stop_at != inf:
+            raise Unavailable("the shard is stopping")
+        self.holdings.check(request.layer, np.frombuffer(ids, np.uint16))
+        request.arrived = monotonic()
+        self.scheduler.add(request)
+        self.open[request], session.submitted = session, True
+
+    def release(self, session: Session) -> None:
+        if session.request:
+            self._free(session.request)
+            session.request = None
+
+    def count_refusal(self, error: Error) -> None:
+        cause = Kind.Name(refusal_of(error)).removeprefix("KIND_").lower()
+        self._metrics.dropped.labels(cause).inc()
+
+    def _bytes(self, request: Request) -> int:
+        return request.body.hidden + request.tokens * self.spec.hidden * 2
+
+    def _free(self, request: Request) -> None:
+        self._arena.free(request.offset, self._bytes(request))

@@ -1,0 +1,164 @@
+"""One connection to a shard, from its greeting to its last reply.
+
+The conversation is a generator. It yields whenever it must wait for its socket or for a pass, and
+the shard's loop resumes it, so it reads as straight code and needs no thread.
+"""
+
+import socket
+import ssl
+from collections.abc import Generator
+from selectors import EVENT_READ, EVENT_WRITE
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from moeserve.errors import Error, InvalidRequest, Overloaded
+from moeserve.shard.request import BULK_TOKENS, Request
+from moeserve.v1.frames_pb2 import KIND_FORWARD, KIND_HELLO, KIND_OK, KIND_WORKING, Header, Hello
+from moeserve.wire import frames
+from moeserve.wire.connection import Connection
+from moeserve.wire.status import Moved, check_fingerprint
+
+if TYPE_CHECKING:
+    from moeserve.shard.server import Server
+
+Waiting = Generator[int, None, None]  # yields the socket event that it waits for
+
+STEP_BYTES = 256 << 10  # a prefill moves this much at a time, so that decoding gets a turn between
+_WORKING = frames.small_frame(KIND_WORKING)
+_SINK = memoryview(bytearray(STEP_BYTES))  # takes the bodies of refused requests
+
+
+class Session:
+    def __init__(self, server: "Server", sock: socket.socket) -> None:
+        self._server = server
+        self.connection = Connection(sock)
+        self.events = EVENT_READ
+        self.request: Request | None = None  # holds staging memory
+        self.submitted = False  # the request is queued or running
+        self.bulk = False
+        self.owed = False  # the caller waits for an answer of which no byte has left yet
+        self.started = self.moved = monotonic()  # the frame's first byte, and its latest
+        self._head = memoryview(bytearray(frames.HEAD_BYTES))
+        self.steps = self._converse()
+
+    def heartbeat(self) -> bool:
+        """False if the caller has stopped reading."""
+        return self.connection.send([memoryview(_WORKING)]) == len(_WORKING)
+
+    def _converse(self) -> Waiting:
+        server = self._server
+        try:
+            yield from self._greet()
+            while True:
+                server.busy.discard(self)
+                self.bulk = False
+                yield EVENT_READ
+                server.busy.add(self)
+                self.started = self.moved = monotonic()
+                yield from self._read(self._head)
+                yield from self._answer(frames.unpack(self._head.tobytes()))
+        except Error as error:  # the next frame's start is unknown, so the connection ends
+            yield from self._refuse(error)
+
+    def _greet(self) -> Waiting:
+        server, sock = self._server, self.connection.socket
+        while isinstance(sock, ssl.SSLSocket):
+            try:
+                sock.do_handshake()
+                break
+            except ssl.SSLWantReadError:
+                yield EVENT_READ
+            except ssl.SSLWantWriteError:
+                yield EVENT_WRITE
+        yield from self._read(self._head)
+        header = frames.unpack(self._head.tobytes())
+        if header.kind != KIND_HELLO:
+            raise InvalidRequest("a connection must open with HELLO")
+        body = memoryview(bytearray(frames.check_small(header)))
+        yield from self._read(body)
+        hello = frames.parse(Hello, body.tobytes())
+        if hello.version != frames.VERSION:
+            raise InvalidRequest(
+                f"the caller speaks protocol version {hello.version} and the shard "
+                f"{frames.VERSION}; install the same moeserve on both"
+            )
+        server.credentials.check_token(hello.token)
+        check_fingerprint(server.fingerprint, hello.fingerprint)
+        if (hello.slice_start, hello.slice_stop) != (server.rows.start, server.rows.stop):
+            raise Moved(f"this shard holds rows {server.rows.start} to {server.rows.stop}")
+        server.admit(self)
+        yield from self._write(memoryview(frames.small_frame(KIND_OK)))
+
+    def _answer(self, header: Header) -> Waiting:
+        server = self._server
+        request = self._plan(header)
+        body = request.body
+        self.owed, self.bulk = True, request.tokens >= BULK_TOKENS
+        try:
+            server.reserve(self, request)
+        except Overloaded as error:
+            for done in range(0, body.end, STEP_BYTES):
+                yield from self._read(_SINK[: body.end - done])
+            yield from self._refuse(error)
+            return
+
+        start = request.offset
+        yield from self._read(server.memory[start : start + body.end])
+        ids = server.memory[start + body.ids : start + body.ids_end]
+        try:
+            server.submit(self, request, ids)
+        except Error as error:
+            server.release(self)
+            yield from self._refuse(error)
+            return
+
+        yield EVENT_READ
+        if not request.done:  # resumed by the socket: the caller hung up, or spoke out of turn
+            return
+        self.owed = False
+        server.holdings.count(request.layer, ids)
+        # The reply's head goes just before its rows, over the ids, to make one run of bytes.
+        size = request.tokens * server.spec.hidden * 2
+        reply = server.memory[request.rows - frames.HEAD_BYTES : request.rows + size]
+        reply[: frames.HEAD_BYTES] = frames.result_head(size)
+        yield from self._write(reply)
+        server.release(self)
+
+    def _plan(self, header: Header) -> Request:
+        spec, layer, tokens = self._server.spec, header.layer, header.tokens
+        if header.kind != KIND_FORWARD:
+            raise InvalidRequest(f"expected a FORWARD frame, not kind {header.kind}")
+        if layer not in spec.layers:
+            raise InvalidRequest(f"layer {layer} has no experts")
+        if not 1 <= tokens <= frames.MAX_TOKENS:
+            raise InvalidRequest(f"a frame holds 1 to {frames.MAX_TOKENS} tokens, not {tokens}")
+        fp8 = header.fp8
+        if fp8 and not spec.layers[layer].fp8_activations:
+            raise InvalidRequest(f"layer {layer} keeps 16-bit activations, so it takes no FP8")
+        body = frames.body_of(spec, tokens, fp8)
+        if header.size != body.end:
+            raise InvalidRequest(
+                f"the frame claims {header.size} bytes, but {tokens} tokens take {body.end}"
+            )
+        return Request(layer, tokens, header.caller, fp8, body)
+
+    def _refuse(self, error: Error) -> Waiting:
+        self.owed = self.bulk = False
+        self._server.count_refusal(error)
+        yield from self._write(memoryview(frames.refusal(error)))
+
+    def _read(self, into: memoryview) -> Waiting:
+        while into:
+            if count := self.connection.receive(into, STEP_BYTES if self.bulk else 0):
+                if count == len(into):
+                    return
+                into, self.moved = into[count:], monotonic()
+            yield EVENT_READ
+
+    def _write(self, data: memoryview) -> Waiting:
+        while True:
+            if count := self.connection.send([data[:STEP_BYTES] if self.bulk else data]):
+                if count == len(data):
+                    return
+                data, self.moved = data[count:], monotonic()
+            yield EVENT_WRITE
