@@ -293,7 +293,7 @@ def _credentials(credentials: Credentials | None, token: str | None) -> Credenti
 
 
 def _retrying(attempt: Callable[..., T], *args: Any) -> T:
-    """`attempt(*args)` until the pool is neither unavailable nor overloaded. The last is a `Call`."""
+    """`attempt(*args)`, whose last is a `Call`, while the pool is unavailable or overloaded."""
     pause, longest = _BACKOFF
     problem: Unavailable | None = None
     while True:

@@ -123,8 +123,8 @@ class Lane:
                     # Up to the poll's start only: a pause of this process is not the shard's.
                     silent = polled - link.heard
                     if silent > self._frozen_after and give_up(link.target, silent):
-                        error = TimeoutError(f"silent for {silent:.1f} s")
-                        self._fail(link, error, waiting, failures)
+                        frozen = TimeoutError(f"silent for {silent:.1f} s")
+                        self._fail(link, frozen, waiting, failures)
 
     def _fail(
         self, link: Link, error: OSError | Error, waiting: dict[int, Link], failures: Failures

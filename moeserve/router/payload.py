@@ -69,7 +69,7 @@ class HostPayload:
 
 
 class DevicePayload:
-    """Quantizes, packs and combines on the frontend's GPU, with one copy to the host and one back."""
+    """Quantizes, packs and combines on the frontend's GPU; rows cross to the host once each way."""
 
     def __init__(self, batch: Batch, dispatch: Dispatch, buffer: Buffer, fp8: bool) -> None:
         self._batch, self._dispatch = batch, dispatch

@@ -77,7 +77,8 @@ class Router:
 
     def connect(self, timeout: float) -> Failures:
         """Open a connection to every serving shard. Returns what went wrong, by shard."""
-        lane, failures = Lane(self._dialer, self._frozen_after), {}
+        lane = Lane(self._dialer, self._frozen_after)
+        failures: Failures = {}
         for target in self.routes.targets:
             if failed := lane.connect([target], Call(monotonic() + timeout), patient=True):
                 failures |= failed

@@ -16,12 +16,16 @@ Progress = Callable[[str, int, int], None]  # stage, done, total
 
 class Executor(Protocol):
     polled: bool  # the loop must keep asking `done`, instead of being woken
+    awake: float  # seconds for which the loop keeps polling after a pass, expecting the next
+    threads: int  # the cores that a pass uses
 
     def is_warm(self, layers: Iterable[int]) -> bool:
         """Whether these layers can run as the store now holds them."""
 
     def warm(self, layers: Iterable[int], progress: Progress | None = None) -> None:
         """Make it so. No pass may run meanwhile."""
+
+    def set_threads(self, count: int) -> None: ...
 
     def attach(self) -> None:
         """Called once, in the thread that will launch passes."""
@@ -38,7 +42,7 @@ class Executor(Protocol):
 class CpuExecutor:
     """A pass can take seconds, so it runs in a thread while the loop keeps sending heartbeats."""
 
-    polled = False
+    polled, awake = False, 0.0
 
     def __init__(
         self,
@@ -50,11 +54,9 @@ class CpuExecutor:
     ) -> None:
         self._spec, self._store, self._wake = spec, store, wake
         self._staging, self._remote = staging, remote
-        # The thread count is a setting of each thread, as far as OpenMP is concerned.
-        self._worker = ThreadPoolExecutor(
-            1, "shard-compute", torch.set_num_threads, (torch.get_num_threads(),)
-        )
+        self._worker = ThreadPoolExecutor(1, "shard-compute")
         self._running: Future[None] = Future()
+        self.set_threads(torch.get_num_threads())
 
     def is_warm(self, layers: Iterable[int]) -> bool:
         return True
@@ -62,6 +64,13 @@ class CpuExecutor:
     def warm(self, layers: Iterable[int], progress: Progress | None = None) -> None:
         if progress:
             progress("warm", 1, 1)
+
+    def set_threads(self, count: int) -> None:
+        def apply() -> int:  # OpenMP keeps this setting for each thread
+            torch.set_num_threads(count)
+            return torch.get_num_threads()
+
+        self.threads = self._worker.submit(apply).result()
 
     def attach(self) -> None:
         pass

@@ -16,7 +16,8 @@ SIZES = (1, 4, 16, 32, 64, 128, 256, 512, 1024, MAX_PASS_TOKENS)  # a pass is pa
 
 
 class GpuExecutor:
-    polled = True  # being woken would cost more than a small pass takes
+    polled, awake = True, 0.001  # being woken would cost as much as a small pass takes
+    threads = 1
 
     def __init__(
         self,
@@ -52,6 +53,9 @@ class GpuExecutor:
             self._captured[program] = graphs
         self._programs |= programs
         self._graphs |= {layer: self._captured[program] for layer, program in programs.items()}
+
+    def set_threads(self, count: int) -> None:
+        pass
 
     def attach(self) -> None:
         torch.cuda.set_device(self._device)

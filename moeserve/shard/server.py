@@ -30,7 +30,7 @@ from moeserve.wire.status import refusal_of
 
 log = logging.getLogger(__name__)
 
-_SPIN = 0.001  # seconds; a sleep cannot be shorter, and a GPU shard stays awake this long
+_SPIN = 0.001  # seconds; a sleep cannot be shorter
 _GPU_SUSPECT = 0.3  # a pass that takes this long on a GPU hangs: let callers fail over
 
 
@@ -177,8 +177,7 @@ class Server:
             now, self._running = monotonic(), []
             self.scheduler.finished(batch, self._launched, now)
             self._unrecorded.append((batch, self._launched, now))
-            if self._executor.polled:
-                self._awake_until = now + _SPIN
+            self._awake_until = now + self._executor.awake
             for request in batch:
                 request.done = True
                 if session := self.open.pop(request):

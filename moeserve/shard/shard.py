@@ -142,6 +142,10 @@ class Shard:
             for layer, ids in old.items():
                 self._store.drop(layer, ids)
 
+    def set_threads(self, count: int) -> None:
+        """The cores that a CPU shard computes on, from its next pass."""
+        self._executor.set_threads(count)
+
     def experts(self) -> dict[int, tuple[int, ...]]:
         return {layer: self._holdings.experts(layer) for layer in self._source.spec.layers}
 
@@ -162,6 +166,7 @@ class Shard:
             "connections": len(server.members),
             "weight_bytes": self._store.weight_bytes,
             "scratch_bytes": self._store.scratch_bytes,
+            "threads": self._executor.threads,
             "compiles_after_ready": self._compiles,
         }
 
