@@ -82,8 +82,8 @@ class ModelFiles:
         """config.json, with ModelOpt's separate declaration merged in."""
         config = read_json(self.path(CONFIG))
         if not config.get("quantization_config") and (path := self.find(MODELOPT_CONFIG)):
-            declared = read_json(path)
-            declared = section(declared, "quantization") or declared
+            modelopt = read_json(path)
+            declared = section(modelopt, "quantization") or modelopt
             config["quantization_config"] = {**declared, "quant_method": "modelopt"}
         return config
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -13,6 +14,8 @@ from moeserve.checkpoint.files import ModelFiles
 from moeserve.checkpoint.index import DTYPES, Entry
 from moeserve.errors import CheckpointError
 
+_READERS = 4  # a disk needs several reads in flight to reach its rate
+_READER_BYTES = 1 << 20  # less than this is not worth a thread
 _SCRATCH_BYTES = 1 << 19  # small enough to stay in a core's cache between the read and the copy
 
 
@@ -61,25 +64,36 @@ class Stack:
         dtype, itemsize = DTYPES[self.dtype]
         # numpy asks the kernel for huge pages, which makes filling fresh memory much quicker.
         out = np.empty((len(self.places), len(rows), len(columns)), f"i{itemsize}")
-        row_bytes = width * itemsize
         whole_rows = len(columns) == width and rows.step == 1
-        for name, group in groupby(enumerate(self.places), lambda item: item[1][0]):
-            path = self.files.path(name)
-            try:
-                with open(path, "rb", buffering=0) as file:
-                    for position, (_, start) in group:
-                        start += rows.start * row_bytes
-                        if whole_rows:
-                            _fill(file.fileno(), start, out[position])
-                        else:
-                            _pick(file.fileno(), start, out[position], width, rows.step, columns)
-            except OSError as error:
-                raise CheckpointError(f"cannot read {path}: {error.strerror or error}") from error
+
+        def fill(positions: range) -> None:
+            for name, group in groupby(positions, lambda position: self.places[position][0]):
+                path = self.files.path(name)
+                try:
+                    with open(path, "rb", buffering=0) as stream:
+                        file = stream.fileno()
+                        for position in group:
+                            start = self.places[position][1] + rows.start * width * itemsize
+                            if whole_rows:
+                                _fill(file, start, out[position])
+                            else:
+                                _pick(file, start, out[position], width, rows.step, columns)
+                except OSError as error:
+                    reason = error.strerror or error
+                    raise CheckpointError(f"cannot read {path}: {reason}") from error
+
+        readers = min(_READERS, len(out), out.nbytes // _READER_BYTES)
+        if readers < 2:
+            fill(range(len(out)))
+        else:
+            edges = [len(out) * reader // readers for reader in range(readers + 1)]
+            with ThreadPoolExecutor(readers) as pool:
+                list(pool.map(fill, map(range, edges, edges[1:])))
         return torch.from_numpy(out).view(getattr(torch, dtype))
 
 
 def _fill(file: int, start: int, out: np.ndarray) -> None:
-    done = os.preadv(file, [out], start)
+    done = os.preadv(file, [out.data], start)
     while done < out.nbytes:  # one call reads at most 2 GiB
         count = os.preadv(file, [out.data.cast("B")[done:]], start + done)
         if not count:

@@ -72,17 +72,23 @@ def shard_bytes(
     return weights if device == "cpu" else weights + scratch_bytes(spec, width) + RESERVED_BYTES
 
 
-def even_shard_bytes(spec: ModelSpec, shards: int, tp: int, copies: int = 1) -> int:
-    """What the fullest GPU takes when the experts are spread evenly."""
+def even_slots(spec: ModelSpec, shards: int, tp: int, copies: int = 1) -> dict[Layout, int]:
+    """What the fullest shard holds when the experts are spread evenly."""
     layers = Counter(scheme.layout for scheme in spec.layers.values())
-    slots = {each: -(-n * spec.experts * copies // (shards // tp)) for each, n in layers.items()}
-    return shard_bytes(spec, len(split_rows(spec.intermediate, tp)[0]), slots)
+    return {each: -(-n * spec.experts * copies // (shards // tp)) for each, n in layers.items()}
+
+
+def even_shard_bytes(spec: ModelSpec, shards: int, tp: int, copies: int = 1) -> int:
+    widest = split_rows(spec.intermediate, tp)[0]
+    return shard_bytes(spec, len(widest), even_slots(spec, shards, tp, copies))
 
 
 def fewest_shards(spec: ModelSpec, tp: int, copies: int, gpu_bytes: int, most: int) -> int | None:
-    """The smallest `--shards`, up to `most`, that fits a GPU each; larger multiples of `tp` do too."""
+    """The smallest `--shards`, up to `most`, at which each shard fits one GPU."""
+
+    def fits(shards: int) -> bool:
+        return even_shard_bytes(spec, shards, tp, copies) <= gpu_bytes
+
     counts = range(tp * copies, most + 1, tp)
-    first = bisect_left(
-        counts, True, key=lambda n: even_shard_bytes(spec, n, tp, copies) <= gpu_bytes
-    )
+    first = bisect_left(counts, True, key=fits)
     return counts[first] if first < len(counts) else None

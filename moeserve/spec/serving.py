@@ -9,8 +9,8 @@ from moeserve.spec.scheme import UNQUANTIZED, Format, ScaleRule, Scheme
 
 def as_served(stored: ModelSpec, quant: str = "auto", mx_scale_rule: str = "rceil") -> ModelSpec:
     for flag, value, choices in [
-        ("--quant", quant, ["auto", *Format]),
-        ("--mx-scale-rule", mx_scale_rule, list(ScaleRule)),
+        ("--quant", quant, ("auto", *map(str, Format))),
+        ("--mx-scale-rule", mx_scale_rule, tuple(map(str, ScaleRule))),
     ]:
         if value not in choices:
             raise InvalidRequest(f"{flag} {value} is unknown; use one of {', '.join(choices)}")
