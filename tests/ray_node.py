@@ -2,7 +2,7 @@
 
 from ray.scripts.scripts import main
 
-from moeserve.cluster.runtime import without_api_server
+from moeserve.cluster.head import without_api_server
 
 if __name__ == "__main__":
     with without_api_server():

@@ -17,6 +17,7 @@ import psutil
 import ray
 
 from moeserve.client import AdminClient
+from moeserve.cluster.runtime import LOOPBACK_ENVIRONMENT
 from moeserve.errors import Error, Unavailable
 
 SHARDS = 3
@@ -39,6 +40,8 @@ class Target:
     def __init__(self, folder: Path, seed: int) -> None:
         self._folder = folder
         self._random = random.Random(seed)
+        children = psutil.Process().children(recursive=True)
+        (self._gcs,) = (child.pid for child in children if child.name() == "gcs_server")
         self.addresses = [f"127.0.0.1:{free_port()}" for _ in range(3)]
         self.routers = [self._start_router(address) for address in self.addresses]
         self._admin = AdminClient(self.addresses[0], timeout=_RECOVERY_S)
@@ -74,8 +77,7 @@ class Target:
         self._end(self.status()["controller"]["pid"], signal.SIGKILL)
 
     def pause_head(self) -> None:
-        (gcs,) = (child for child in psutil.Process().children() if child.name() == "gcs_server")
-        self._pause(gcs.pid)
+        self._pause(self._gcs)
 
     def kill_router(self) -> None:
         self._replace_router(signal.SIGKILL)
@@ -132,7 +134,9 @@ class Target:
         flags = (f"--{name}={value}" for name, value in options.items())
         with (self._folder / "routers.log").open("ab") as log:
             command = [sys.executable, "-m", "moeserve", "serve", str(self._folder), *flags]
-            return subprocess.Popen(command, stdout=log, stderr=log)
+            return subprocess.Popen(
+                command, env=os.environ | LOOPBACK_ENVIRONMENT, stdout=log, stderr=log
+            )
 
     def _wait(self, condition: Callable[[], bool]) -> None:
         deadline = time.monotonic() + _RECOVERY_S

@@ -6,7 +6,17 @@ from typing import Annotated
 
 import typer
 
-from moeserve.cli import admin, bench_chaos, bench_loading, eval, generate, inspect, serve, status
+from moeserve.cli import (
+    admin,
+    bench_chaos,
+    bench_loading,
+    bench_service,
+    eval,
+    generate,
+    inspect,
+    serve,
+    status,
+)
 from moeserve.errors import Error
 
 _EXTRAS = {
@@ -30,6 +40,7 @@ app.command("status")(status.command)
 app.command("scale")(admin.scale)
 app.command("rebalance")(admin.rebalance)
 app.add_typer(bench, name="bench")
+bench.command("service")(bench_service.command)
 bench.command("loading")(bench_loading.command)
 bench.command("chaos")(bench_chaos.command)
 

@@ -188,4 +188,4 @@ class Controller:
         return round(imbalance(fleet.spec, fleet.sites, fleet.placement, fleet.load), 3)
 
     def _version(self) -> str | None:
-        return self._fleet.view and self._fleet.view.version
+        return self._fleet.view.version if self._fleet.view else None

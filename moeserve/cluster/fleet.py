@@ -169,13 +169,9 @@ class Fleet:
 
     async def _wait_for_devices(self, new: list[Member]) -> None:
         deadline = time.monotonic() + self.job.settings.placement_timeout
-
-        def placed(member: Member) -> bool:
-            if member.error:
-                raise member.error
-            return member.device is not None
-
-        while not all([placed(member) for member in new]):
+        while not all(member.device for member in new):
+            if errors := [member.error for member in new if member.error]:
+                raise errors[0]
             waiting = sum(member.state in ("pending", "restarting") for member in new)
             if waiting and time.monotonic() > deadline:
                 settings = replace(self.job.settings, shards=len(self.members))

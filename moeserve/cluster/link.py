@@ -14,6 +14,7 @@ from moeserve.errors import Error, Unavailable
 from moeserve.wire.topology import Topology
 
 ANSWER_S = 5.0  # a controller that takes longer is treated as away
+_STATUS_S = 2.0
 _RETRY_S = 0.2
 
 
@@ -48,7 +49,7 @@ class Link:
 
     def status(self) -> dict[str, Any]:
         try:
-            self._status = call(self._controller, "status")
+            self._status = call(self._controller, "status", timeout=_STATUS_S)
         except Unavailable:
             return self._status | {"controller": {"pid": None, "state": "unreachable"}}
         return self._status

@@ -21,7 +21,7 @@ _CPUS = 0.01  # a token demand, which keeps shards off nodes started with `--num
 _BUSY_POLL_S = 0.05
 _IDLE_POLL_S = 0.5
 _RETRY_S = 10  # how long a shard that failed to load shows its error before it is restarted
-_LOADING_PATIENCE = 10  # times `frozen_after`: imports and compilers can hold the GIL for long
+_SLOW_PATIENCE = 10  # times `frozen_after`, for work that can be slow: a start, or one pass
 _DRAIN_S = 10
 
 
@@ -38,6 +38,7 @@ class Member:
         self.rate = 0.0  # tokens per second
         self._order: Order | None = None
         self._heard = 0.0
+        self._stuck_s = 0.0  # a hung kernel leaves the actor answering
         self._on_report = on_report
         self._wake = asyncio.Event()
         self._actor: Any = None
@@ -97,6 +98,8 @@ class Member:
                 if failed_at and time.monotonic() - failed_at > _RETRY_S:
                     failed_at = None
                     await self._restart(f"it failed: {self.report.error}")
+                elif self._stuck_s > self.job.settings.frozen_after * _SLOW_PATIENCE:
+                    await self._restart("it has requests queued and finishes none")
             except (RayError, OSError, ValueError) as error:
                 if isinstance(error, ActorDiedError):
                     self._actor = None  # Ray will not restart this one
@@ -133,7 +136,7 @@ class Member:
         silent = 0
         while not (await asyncio.wait([answer], timeout=1))[0]:
             silent += 1
-            patience = self.job.settings.frozen_after * (1 if self.address else _LOADING_PATIENCE)
+            patience = self.job.settings.frozen_after * (1 if self.address else _SLOW_PATIENCE)
             if silent >= patience and self.state != "pending":
                 await self._restart(f"it was silent for {silent} s")
                 silent = 0
@@ -143,12 +146,15 @@ class Member:
 
     def _take(self, report: Report) -> None:
         now, last = time.monotonic(), self.report
+        stuck_s, self._stuck_s = self._stuck_s, 0.0
         if last and last.life != report.life:
             self.restarts += 1
         elif last:
             tokens = report.stats.get("tokens", 0) - last.stats.get("tokens", 0)
             elapsed = now - self._heard
             self.rate += (tokens - self.rate * elapsed) / (elapsed + 1)  # over about a second
+            if report.stats.get("queued") and report.stats["passes"] == last.stats.get("passes"):
+                self._stuck_s = stuck_s + min(elapsed, 1)
         self.report, self.down, self._heard = report, False, now
         self.device = report.device or self.device
         self.error = report.error or (None if report.address else self.error)

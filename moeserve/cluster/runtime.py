@@ -1,29 +1,31 @@
 """Ray itself: joining a cluster, or running a private one on loopback."""
 
+import json
 import logging
 import math
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import Any
 from unittest import mock
 
-import psutil
 import ray
 from ray._private import ray_constants
-from ray._private.node import Node
+from ray.exceptions import RayError
 
+from moeserve.cluster import head
+from moeserve.cluster.head import OBJECT_STORE_BYTES
 from moeserve.errors import InvalidRequest, Unavailable
 from moeserve.spec.settings import Settings
 
 SHARED_MEMORY = "/dev/shm"
-OBJECT_STORE_BYTES = 80 << 20  # about Ray's minimum: only control messages pass through it
-_EXIT_S = 3
-_RAY_FOLDER = os.path.dirname(ray.__file__) + os.sep
-_NO_IDLE_WORKERS = {"enable_worker_prestart": False, "prestart_worker_first_driver": False}
+LOOPBACK_ENVIRONMENT = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
 _DEFAULT_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_gcs_rpc_server_reconnect_timeout_s": "86400",  # Ray's 60 s would end a healthy pool
@@ -44,7 +46,7 @@ def connected(address: str | None) -> Iterator[None]:
     """With no address: the caller's own Ray if it has started one, or else an embedded one."""
     with _Session.lock:
         if not ray.is_initialized():
-            _Session.cleanup.enter_context(_joined(address) if address else _embedded())
+            _Session.cleanup.enter_context(_joined(address) if address else embedded())
             _Session.address = address or "embedded"
         elif address not in (None, "auto", _Session.address, ray.get_runtime_context().gcs_address):
             raise InvalidRequest(
@@ -117,68 +119,48 @@ def check_shared_memory(needed: int = OBJECT_STORE_BYTES, path: str = SHARED_MEM
 
 
 @contextmanager
-def _joined(address: str) -> Iterator[None]:
-    try:
-        _init(address)
-    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-        raise Unavailable(f"cannot join the Ray cluster at {address}: {error}") from None
-    try:
-        yield
-    finally:
-        ray.shutdown()
+def embedded(node: Mapping[str, Any] | None = None, **driver: Any) -> Iterator[None]:
+    """Connect to a new Ray on loopback, of which no process is left afterwards.
 
-
-def without_api_server() -> AbstractContextManager[object]:
-    """Start a head without its dashboard process.
-
-    Even with the dashboard and usage reports off, Ray runs that process, which then asks the cloud
-    providers' metadata addresses where it is. No option stops that.
+    Both arguments are options of `ray.init`.
     """
-    return mock.patch.object(Node, "start_api_server", lambda *_, **__: None)
+    check_shared_memory()
+    # This switch is all that keeps Ray's listeners on loopback, this process's own among them.
+    environment = _DEFAULT_ENVIRONMENT | os.environ | LOOPBACK_ENVIRONMENT
+    with (
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", head.__name__, json.dumps(node or {})],
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        ) as process,
+    ):
+        try:
+            assert process.stdout
+            if not (address := process.stdout.readline().strip()):
+                raise Unavailable("the embedded Ray did not start; its own message is above")
+            with _joined(address, **driver):
+                yield
+        finally:
+            head.kill_session(process.pid)
 
 
 @contextmanager
-def _embedded() -> Iterator[None]:
-    check_shared_memory()
-    with ExitStack() as stack:
-        # This switch is all that keeps Ray's listeners on loopback. Ray reads it when imported,
-        # so it is set both for this process and for those that Ray starts.
-        stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-        variable = ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
-        if variable not in os.environ:
-            stack.callback(os.environ.pop, variable, None)
-        os.environ[variable] = "0"
-        stack.callback(_shut_down, set(psutil.Process().children()))
-        with without_api_server():
-            _init(
-                "local",
-                include_dashboard=False,
-                object_store_memory=OBJECT_STORE_BYTES,
-                _system_config=_NO_IDLE_WORKERS,
-            )
-        yield
-
-
-def _init(address: str, **options: object) -> None:
+def _joined(address: str, **options: Any) -> Iterator[None]:
     for name, value in _DEFAULT_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+        try:
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+        except (ConnectionError, ValueError, RuntimeError, RayError) as error:
+            raise Unavailable(f"cannot join the Ray cluster at {address}: {error}") from None
+        finally:
+            if handler is not None and threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, handler)  # Ray put its own in the caller's place
+        yield
     finally:
-        if callable(handler) and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)  # Ray put its own in the caller's place
-
-
-def _shut_down(strangers: set[psutil.Process]) -> None:
-    """`ray.shutdown` does not wait for workers and agents, and a frozen one never exits."""
-    processes = []
-    for child in set(psutil.Process().children()) - strangers:
-        with suppress(psutil.Error):
-            if child.name() in ("raylet", "gcs_server") or _RAY_FOLDER in " ".join(child.cmdline()):
-                processes += [child, *child.children(recursive=True)]
-    ray.shutdown()
-    for process in processes:
-        with suppress(psutil.Error):
-            process.kill()
-    psutil.wait_procs(processes, timeout=_EXIT_S)
+        ray.shutdown()

@@ -50,7 +50,7 @@ class ShardActor:
         self._failure: tuple[Order | None, Error] | None = None
         self._progress: tuple[str, int, int] | None = None
         self._reported: dict[int, Any] = {}
-        self._cores = self._sharers = 1
+        self._cores = self._sharers = self._threads = 1
         self._polled = time.monotonic()
         threading.Thread(target=self._work, name="orders", daemon=True).start()
         actor = ray.get_runtime_context().current_actor
@@ -138,10 +138,6 @@ class ShardActor:
             raise CheckpointError(
                 f"{settings.model} on this node holds other weights than the pool serves"
             )
-        layers = list(order.experts.items())
-        for done in range(0, len(layers), _DOWNLOAD_LAYERS):
-            self._note("download", done, len(layers))
-            checkpoint.download(dict(layers[done : done + _DOWNLOAD_LAYERS]))
         interface = settings.shard_interface
         host = interface_address(interface) if interface else settings.host
         self._share_cores()
@@ -156,6 +152,10 @@ class ShardActor:
             metrics_port=settings.shard_metrics_port and ports_from(settings.shard_metrics_port),
             nixl=settings.nixl,
         )
+        layers = list(order.experts.items())
+        for done in range(0, len(layers), _DOWNLOAD_LAYERS):
+            self._note("download", done, len(layers))
+            checkpoint.download(dict(layers[done : done + _DOWNLOAD_LAYERS]))
         host, port = split(self._shard.start(order.experts, self._note))
         self._address = join(ray.util.get_node_ip_address() if _is_any(host) else host, port)
 
@@ -166,8 +166,12 @@ class ShardActor:
         """Ray gives an actor one thread, which suits only a GPU's host code."""
         import torch
 
-        if self._job.settings.device == "cpu":
-            torch.set_num_threads(max(1, self._cores // self._sharers))
+        threads = max(1, self._cores // self._sharers)
+        if self._job.settings.device == "cpu" and threads != self._threads:
+            self._threads = threads
+            torch.set_num_threads(threads)
+            if self._shard:
+                self._shard.set_threads(threads)
 
     def _newly_routed(self, shard: "Shard") -> dict[int, dict[int, int]]:
         before, self._reported = self._reported, {n: c.copy() for n, c in shard.load().items()}

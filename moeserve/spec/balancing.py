@@ -55,7 +55,7 @@ def imbalance(spec: ModelSpec, sites: Iterable[Site], placement: Placement, load
 
 def _shard_loads(held: NDArray[np.bool_], load: NDArray[np.float64]) -> NDArray[np.float64]:
     experts, shards = np.nonzero(held)
-    return np.bincount(shards, (load / held.sum(1))[experts], held.shape[1])
+    return np.bincount(shards, (load / held.sum(1))[experts], held.shape[1]).astype(float)
 
 
 def _uneven_layers(group: Group, tokens: Mapping[int, NDArray[np.float64]]) -> _Shares:
@@ -206,5 +206,5 @@ def _trade(
     row, column = np.unravel_index(gain.argmax(), gain.shape)
     group.move(layer, giving[row], busy, idle)
     if column:
-        group.move(layer, taking[column - 1], idle, busy)
+        group.move(layer, int(taking[column - 1]), idle, busy)
     return float(passed[row, column])

@@ -1,0 +1,68 @@
+"""The process that runs an embedded Ray, as the leader of a session of its own.
+
+It prints Ray's address. If its parent dies, which closes its standard input, it kills the whole
+session. Ray is not started in the service's own process
+because it forks, and a fork beside gRPC's threads can crash the child.
+"""
+
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+from contextlib import AbstractContextManager, suppress
+from unittest import mock
+
+import psutil
+import ray
+from ray._private.node import Node
+
+OBJECT_STORE_BYTES = 80 << 20  # about Ray's minimum: only control messages pass through it
+_NO_IDLE_WORKERS = {"enable_worker_prestart": False, "prestart_worker_first_driver": False}
+
+
+def without_api_server() -> AbstractContextManager[object]:
+    """Start a head without its dashboard process.
+
+    Even with the dashboard and usage reports off, Ray runs that process, which then asks the cloud
+    providers' metadata addresses where it is. No option stops that.
+    """
+    return mock.patch.object(Node, "start_api_server", lambda *_, **__: None)
+
+
+def kill_session(leader: int) -> None:
+    """All but the caller. `ray.shutdown` would not wait for workers, nor end a frozen one."""
+    found = True
+    while found:
+        found = False
+        for pid in psutil.pids():
+            with suppress(OSError, psutil.Error):
+                ours = pid != os.getpid() and os.getsid(pid) == leader
+                if ours and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                    found = True
+                    os.kill(pid, signal.SIGKILL)
+
+
+def _end_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    kill_session(os.getpid())
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    assert os.getsid(0) == os.getpid()
+    waiting = threading.Thread(target=_end_with_parent, daemon=True)
+    waiting.start()
+    with without_api_server():
+        ray.init(
+            "local",
+            include_dashboard=False,
+            object_store_memory=OBJECT_STORE_BYTES,
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+            _system_config=_NO_IDLE_WORKERS,
+            **json.loads(sys.argv[1]),
+        )
+    print(ray.get_runtime_context().gcs_address, flush=True)
+    waiting.join()

@@ -1,0 +1,147 @@
+"""The command line, run as its users run it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from moeserve.bench.chaos_faults import free_port
+from moeserve.wire.address import is_loopback
+from tests import synthetic
+from tests.services import check_answers, wait_for
+
+COMMAND = [sys.executable, "-m", "moeserve"]
+
+
+def moeserve(*arguments, prelude=""):
+    program = f"import sys\n{prelude}\nfrom moeserve.cli.main import main\nmain()"
+    command = [sys.executable, "-c", program, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return synthetic.write(tmp_path_factory.mktemp("cli") / "[red]model")
+
+
+@contextmanager
+def serving(model, *options):
+    """In a process group of its own, as a terminal would start it."""
+    process = subprocess.Popen(
+        [*COMMAND, "serve", model.folder, "--device=cpu", *options],
+        env={name: value for name, value in os.environ.items() if not name.startswith("RAY_")},
+        cwd=model.folder,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+    with process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def started_by(model):
+    """Orphans too: all of them work in the model's folder."""
+    everyone = psutil.process_iter(["cwd", "name"])
+    return [other for other in everyone if other.info["cwd"] == str(model.folder)]
+
+
+@pytest.mark.parametrize("command", ["", "serve", "status", "bench chaos"])
+def test_help_needs_neither_torch_nor_ray(command):
+    block = "sys.modules.update(dict.fromkeys(['torch', 'ray', 'grpc', 'numpy', 'transformers']))"
+    result = moeserve(*command.split(), "--help", prelude=block)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "Usage" in result.stdout
+
+
+def test_every_setting_has_a_flag():
+    from dataclasses import fields
+    from inspect import signature
+
+    from moeserve.cli.serve import command
+    from moeserve.spec.settings import Settings
+
+    assert signature(command).parameters.keys() - {"context"} == {f.name for f in fields(Settings)}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("serve m --shards 3 --tp 2", "use --shards 2, 4, 6"),
+        ("serve /no/such/folder", "neither a folder nor a Hugging Face name"),
+        ("status nowhere", "is not HOST:PORT"),
+    ],
+)
+def test_an_error_is_one_line_without_a_traceback(arguments, message):
+    result = moeserve(*arguments.split())
+    (line,) = result.stderr.splitlines()
+    assert (result.returncode, result.stdout) == (1, "")
+    assert line.startswith("error: ")
+    assert message in line
+
+
+def test_a_missing_extra_is_named(model):
+    result = moeserve("serve", model.folder, prelude="sys.modules['ray'] = None")
+    assert result.returncode == 1
+    assert result.stderr == "error: serving needs Ray: pip install 'moeserve[server]'\n"
+
+
+def test_a_service_is_on_loopback_can_be_managed_and_leaves_no_process_after_ctrl_c(model):
+    with serving(model, "--port=0") as process:
+        address = process.stdout.readline().split()[-1]
+        check_answers(address, model)
+        started = started_by(model)
+        assert {"gcs_server", "raylet"} <= {other.name() for other in started}
+        sockets = [socket for other in started for socket in other.net_connections()]
+        assert all(is_loopback(end.ip) for s in sockets for end in (s.laddr, s.raddr) if end)
+
+        assert moeserve("scale", address, "--shards=2").stdout == "Serving on 2 shard(s)\n"
+        assert "Moved or copied" in moeserve("rebalance", address).stdout
+        table = moeserve("status", address).stdout
+        assert "[red]model" in table.replace("\n", "")
+        with subprocess.Popen(
+            [*COMMAND, "status", address, "--json", "--watch"], stdout=subprocess.PIPE
+        ) as watch:
+            first, second = (json.loads(watch.stdout.readline()) for _ in range(2))
+            watch.send_signal(signal.SIGINT)
+        assert (watch.returncode, first["ready"], second["ready"]) == (0, True, True)
+        for shard in second["shards"]:
+            assert (shard["node"], shard["device"], shard["state"]) == ("127.0.0.1", "cpu", "ready")
+            assert shard["pid"] in {other.pid for other in started_by(model)}
+            assert str(shard["pid"]) in table
+
+        os.killpg(process.pid, signal.SIGINT)
+        _, errors = process.communicate(timeout=120)
+    assert process.returncode == 0
+    assert errors.splitlines() == [
+        f"{stage}: done" for stage in ("Start shards", "Download", "Load", "Warm up")
+    ]
+    assert started_by(model) == []
+
+
+@pytest.mark.parametrize(
+    "moment", ["ray::ShardActor", pytest.param("gcs_server", marks=pytest.mark.slow)]
+)
+def test_sigterm_during_the_start_leaves_no_process(model, moment):
+    with serving(model, f"--port={free_port()}") as process:
+        wait_for(lambda: any(other.info["name"].startswith(moment) for other in started_by(model)))
+        process.terminate()
+        _, errors = process.communicate(timeout=120)
+    assert (process.returncode, "Traceback" in errors) == (0, False)
+    assert started_by(model) == []
+
+
+@pytest.mark.slow
+def test_even_a_killed_service_leaves_no_process(model):
+    with serving(model, "--port=0") as process:
+        assert "Serving" in process.stdout.readline()
+        process.kill()
+    wait_for(lambda: not started_by(model))
