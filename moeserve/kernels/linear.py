@@ -1,30 +1,61 @@
 """A linear layer on quantized weights."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from moeserve.errors import InvalidRequest
 from moeserve.kernels.reference import round_to_fp8
 from moeserve.kernels.weights import Matrix
+from moeserve.spec.scheme import Layout
 
 
 class QuantLinear(torch.nn.Module):
-    """`x @ matrix.T + bias`, with the arithmetic of an expert's first GEMM."""
+    """`x @ matrix.T + bias` for inference, with the arithmetic of an expert's first GEMM.
+
+    It runs wherever its input is. `matrix` stays in host memory, and is laid out for a device
+    on the first call there.
+    """
 
     def __init__(
         self, matrix: Matrix, bias: Tensor | None = None, fp8_activations: bool = True
     ) -> None:
         super().__init__()
+        if matrix.values.ndim != 2:
+            raise InvalidRequest(f"the weights are {list(matrix.values.shape)}, not [out, in]")
         self.out_features, self.in_features = matrix.values.shape
-        self.fp8_activations = fp8_activations
-        self._weight = matrix.dequantize().bfloat16()
-        self._bias = bias
+        if bias is not None and bias.shape != (self.out_features,):
+            raise InvalidRequest(f"the bias is {list(bias.shape)}, not [{self.out_features}]")
+        self.fp8_activations = fp8_activations and matrix.layout is not Layout.BF16
+        self._matrix = matrix.to("cpu")
+        self._bias = None if bias is None else bias.detach().to("cpu", torch.float32)
+        self._prepared: dict[torch.device, Callable[[Tensor], Tensor]] = {}
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.shape[-1] != self.in_features:
+        if not x.is_floating_point() or x.shape[-1:] != (self.in_features,):
             raise InvalidRequest(
-                f"x is {list(x.shape)}; this layer takes {self.in_features} inputs"
+                f"x is {x.dtype} {list(x.shape)}; this layer takes floats [..., {self.in_features}]"
             )
-        rounded = round_to_fp8(x, self.in_features) if self.fp8_activations else x
-        y = torch.nn.functional.linear(rounded.bfloat16(), self._weight)
-        return (y if self._bias is None else y.float() + self._bias).to(x.dtype)
+        if x.device not in self._prepared:
+            self._prepared = {x.device: self._prepare(x.device)}
+        y = self._prepared[x.device](x.reshape(-1, self.in_features))
+        return y.view(*x.shape[:-1], self.out_features)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.out_features}, layout={self._matrix.layout}"
+
+    def _prepare(self, device: torch.device) -> Callable[[Tensor], Tensor]:
+        if device.type == "cuda":
+            from moeserve.kernels.dense import FusedLinear
+
+            return FusedLinear(self._matrix, self._bias, self.fp8_activations, device)
+        weight = self._matrix.dequantize().to(device, torch.bfloat16)
+        bias = None if self._bias is None else self._bias.to(device)
+
+        def run(x: Tensor) -> Tensor:
+            rounded = round_to_fp8(x, self.in_features) if self.fp8_activations else x
+            y = torch.nn.functional.linear(rounded.bfloat16(), weight)
+            return (y if bias is None else y + bias).to(x.dtype)
+
+        return run

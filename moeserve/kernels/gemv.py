@@ -1,0 +1,210 @@
+"""The whole layer for a token or two, in two launches and with no sort.
+
+Every weight is used once, so plain multiplications keep up with the memory. Weights are
+`[runs, rows, RUN]`: each thread takes one run of inputs, which lies inside one scale group of
+every layout, from all of its program's rows. Gluon is used only to pin that layout.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from moeserve.kernels.gemm import block_scales, finish, mx_scales, weight_offsets
+from moeserve.kernels.primitives import (
+    BLOCK,
+    activate,
+    follow,
+    inverse,
+    magnitude,
+    mx_scale,
+    round_to_fp8,
+    scale_for,
+    shuffled,
+    widen,
+)
+from moeserve.kernels.problem import Gemm, Operands
+from moeserve.kernels.route import Routing, slots_of
+from moeserve.kernels.tiles import Tile
+
+RUN = gl.constexpr(16)
+
+
+@gluon.jit
+def _axes(T: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """Each run's first input, the rows, and the places in a run."""
+    WARPS: gl.constexpr = T.depth // (32 * RUN)
+    ACROSS: gl.constexpr = T.warps // WARPS
+    TILE: gl.constexpr = gl.BlockedLayout([1, 1, RUN], [32, 1, 1], [WARPS, ACROSS, 1], [2, 0, 1])
+    runs = gl.arange(0, T.depth // RUN, gl.SliceLayout(1, gl.SliceLayout(2, TILE)))
+    rows = gl.arange(0, T.width, gl.SliceLayout(0, gl.SliceLayout(2, TILE)))
+    places = gl.arange(0, RUN, gl.SliceLayout(0, gl.SliceLayout(1, TILE)))
+    return RUN * runs[:, None], rows[None, :], places[None, :][:, None, :]
+
+
+@gluon.jit
+def _load_runs(start: gl.tensor, live: gl.tensor, places: gl.tensor) -> gl.tensor:
+    return gl.load(gl.multiple_of(start[:, :, None] + places, [1, 1, 16]), live[:, :, None], 0)
+
+
+@gluon.jit
+def _load_token(token: gl.tensor, k: gl.tensor, places: gl.tensor, G: gl.constexpr) -> gl.tensor:
+    at = k[:, :, None] + places
+    return gl.load(token + at, at < G.inputs, 0.0).to(gl.float32)
+
+
+@gluon.jit
+def _load_weights(
+    o: Operands,
+    slot: gl.tensor,
+    first: gl.tensor,
+    k: gl.tensor,
+    live: gl.tensor,
+    G: gl.constexpr,
+    T: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    """The runs that start at inputs `k` of the stored rows from `first` on, and their scales."""
+    _, rows, places = _axes(T)
+    w = _load_runs(o.w + weight_offsets(slot, first, k, G) + rows * BLOCK, live, places)
+    scale = 1.0
+    if G.block_scales:
+        scale = gl.load(block_scales(o, slot, first, k, G), live, 0.0)
+    if G.mx_scales:
+        scale = mx_scale(gl.load(mx_scales(o, slot, shuffled(first + rows), k, G), live, 0))
+    return w, scale
+
+
+@gluon.jit
+def _dot(w: gl.tensor, x: gl.tensor, G: gl.constexpr) -> gl.tensor:
+    return gl.sum(widen(w, G.fp8).to(gl.float32) * x, 2)
+
+
+@gluon.jit
+def _rounded(x: gl.tensor, scale: gl.tensor, G: gl.constexpr) -> gl.tensor:
+    x *= inverse(scale)
+    return round_to_fp8(x) if G.fp8_activations else x
+
+
+@gluon.jit
+def _gate_up_kernel(
+    o: Operands, routing: Routing, G: gl.constexpr, T: gl.constexpr, EXPERTS: gl.constexpr
+) -> None:
+    """One program computes T.width of a pair's activations in fp32, from its unquantized token."""
+    K: gl.constexpr = G.k
+    DEPTH: gl.constexpr = T.depth
+    follow(G.chains)
+    runs, rows, places = _axes(T)
+    pair = gl.program_id(1)
+    slot = slots_of(routing, gl.load(routing.ids + pair), EXPERTS)
+    token = o.a + pair // G.top_k * G.inputs
+    largest = gl.zeros_like(runs)
+    for offset in gl.static_range(0, K, DEPTH):
+        values = _load_token(token, offset + runs, places, G)
+        largest = gl.maximum(largest, gl.max(magnitude(values), 2))
+    scale = scale_for(gl.max(gl.max(largest, 1), 0), True)
+    if slot >= 0:
+        skipped = gl.program_id(0) * T.width // BLOCK * BLOCK
+        first = gl.program_id(0) * T.width + skipped
+        gate = gl.zeros_like(runs + rows).to(gl.float32)
+        up = gate
+        for start in range(0, G.k, T.depth):
+            k = start + runs
+            gate_runs, gate_scale = _load_weights(o, slot, first, k, k < G.k, G, T)
+            up_runs, up_scale = _load_weights(o, slot, first + BLOCK, k, k < G.k, G, T)
+            x = _rounded(_load_token(token, k, places, G), scale, G)
+            gate += _dot(gate_runs, x, G) * gate_scale
+            up += _dot(up_runs, x, G) * up_scale
+        if G.weight_on_input:
+            scale *= gl.load(routing.weights + pair)
+        n = shuffled(first + rows)
+        gate, up = gl.reduce((gate, up), 0, _add_both)
+        h = activate(
+            finish(gate[None, :], scale, o, slot, n, G),
+            finish(up[None, :], scale, o, slot, n + BLOCK, G),
+            G,
+        )
+        gl.store(o.out + pair * (G.n // 2) + n - skipped, h)
+
+
+@gluon.jit
+def _add_both(a: gl.tensor, b: gl.tensor, c: gl.tensor, d: gl.tensor) -> tuple[gl.tensor, ...]:
+    return a + c, b + d
+
+
+@gluon.jit
+def _locate(
+    routing: Routing, at: gl.tensor, G: gl.constexpr, EXPERTS: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """The pair, slot and input at a place among the token's activations, laid end to end."""
+    pair = gl.program_id(1) * G.top_k + at // G.k
+    expert = gl.load(routing.ids + pair, at < G.top_k * G.k, -1)
+    return pair, slots_of(routing, expert, EXPERTS), at % G.k
+
+
+@gluon.jit
+def _prefetch(
+    o: Operands, routing: Routing, G: gl.constexpr, T: gl.constexpr, EXPERTS: gl.constexpr
+) -> None:
+    """Bring this program's first T.early blocks of weights into L2."""
+    WARPS: gl.constexpr = T.warps
+    SIZE: gl.constexpr = T.width * BLOCK * o.w.dtype.element_ty.primitive_bitwidth // 8
+    block = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
+    _, slot, k = _locate(routing, block * BLOCK, G, EXPERTS)
+    start = o.w + weight_offsets(slot, gl.program_id(0) * T.width, k, G)
+    gl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+        "=r,l,r",
+        [start, gl.where((slot >= 0) & (block < T.early), SIZE, 0)],
+        gl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@gluon.jit
+def _down_kernel(
+    o: Operands, routing: Routing, G: gl.constexpr, T: gl.constexpr, EXPERTS: gl.constexpr
+) -> None:
+    """One program computes T.width of a token's outputs, over all of its experts."""
+    GROUPS: gl.constexpr = T.depth // BLOCK
+    runs, rows, places = _axes(T)
+    first = gl.program_id(0) * T.width
+    n = shuffled(first + rows)
+    if G.chains:
+        # The kernel before has waited for the ids, so only its activations need a wait.
+        gdc_launch_dependents()
+        if T.early > 0:
+            _prefetch(o, routing, G, T, EXPERTS)
+    total = gl.zeros_like(runs + rows).to(gl.float32)
+    next_pair, next_slot, next_k = _locate(routing, runs, G, EXPERTS)
+    for start in range(0, G.top_k * G.k, T.depth):
+        pair, slot, k, live = next_pair, next_slot, next_k, next_slot >= 0
+        w, scale = _load_weights(o, slot, first, k, live, G, T)
+        if not G.block_scales:
+            scale *= gl.load(o.w_scales + slot * G.n + n, live, 0.0)
+        weight = 1.0 if G.weight_on_input else gl.load(routing.weights + pair, live, 0.0)
+        next_pair, next_slot, next_k = _locate(routing, start + T.depth + runs, G, EXPERTS)
+        if G.chains:
+            gdc_wait()
+        h = _load_runs(o.a + pair * G.k + k, live, places)
+        amax = gl.max(gl.max(magnitude(h), 2).reshape(GROUPS, BLOCK // RUN), 1)[:, None]
+        amax = amax.broadcast_to(GROUPS, BLOCK // RUN).reshape(runs.shape)
+        h_scale = scale_for(gl.convert_layout(amax, runs.type.layout), True)
+        part = _dot(w, _rounded(h, h_scale[:, :, None], G), G) * scale * h_scale
+        if o.bias is not None:
+            part += gl.load(o.bias + slot * G.n + n, live & (k == 0), 0.0)
+        total += part * weight
+    out = o.out + gl.program_id(1) * G.outputs
+    gl.store(out + n, gl.sum(total, 0)[None, :], n < G.outputs)
+
+
+def run_gemv(operands: Operands, routing: Routing, gemm: Gemm, tile: Tile) -> None:
+    tokens = len(routing.ids)
+    if gemm.gated:
+        kernel, grid = _gate_up_kernel, (gemm.n // 2 // tile.width, tokens * gemm.top_k)
+    else:
+        kernel, grid = _down_kernel, (gemm.n // tile.width, tokens)
+    kernel[grid](
+        *(operands, routing, gemm, tile, routing.slots.shape[1]),
+        num_warps=tile.warps,
+        launch_pdl=gemm.chains,
+    )
