@@ -1,0 +1,1 @@
+"""`moeserve bench service`: the data path and pooling, beside their floors."""

@@ -1,0 +1,159 @@
+"""The measurements. Each yields rows of plain numbers; times are in µs."""
+
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from moeserve.bench.service import floors
+from moeserve.bench.service.frontend import Frontend
+from moeserve.bench.service.pool import EchoShard, ProcessPool, RandomSource, even_placement
+from moeserve.bench.service.worker import Worker
+from moeserve.bench.shapes import Shape
+from moeserve.errors import InvalidRequest
+from moeserve.spec.model import ModelSpec
+from moeserve.spec.scheme import Format, Scheme
+from moeserve.wire.credentials import Credentials
+
+Row = dict[str, Any]
+
+DECODE_TOKENS = 32
+ATTENTION = 75e-6  # seconds between a frontend's calls
+WIDE = Shape(256, 8, 7168, 2048)  # DeepSeek-V3
+
+
+@dataclass(frozen=True)
+class Bench:
+    address: str
+    credentials: Credentials
+    spec: ModelSpec
+    device: str  # here; where the floors' copies and kernels run
+    seconds: float  # of each measurement
+    own: ProcessPool | None  # None for a running service, whose kernels cannot be timed from here
+
+    def frontend(self, tokens: int) -> Frontend:
+        return Frontend(self.address, self.credentials, tokens)
+
+
+def _spread(samples: list[float], prefix: str = "") -> Row:
+    median, p99 = np.percentile(samples, [50, 99])
+    return {f"{prefix}us": median, f"{prefix}p99_us": p99}
+
+
+def latency(bench: Bench, sizes: list[int]) -> Iterator[Row]:
+    """A lone frontend on both routes, beside a bare socket, bare copies and a bare gRPC stream."""
+    seconds = bench.seconds
+    with Worker() as caller, Worker() as echo, Worker() as device:
+        kernels = (
+            device.run(floors.kernels_us, bench.spec, sizes, bench.device) if bench.own else {}
+        )
+        grpc_port = echo.run(floors.serve_grpc_echo)
+        for tokens in sizes:
+            size, frontend = tokens * bench.spec.hidden * 2, bench.frontend(tokens)
+            row = {"case": "latency", "tokens": tokens}
+            row |= _spread(caller.run(frontend.alone, seconds))
+            port = echo.run(floors.serve_socket_echo, size)
+            row["socket_us"] = caller.run(floors.socket_echo_us, port, size, seconds / 2)
+            row["copies_us"] = device.run(floors.copies_us, size, bench.device, seconds / 10)
+            if kernels:
+                row["kernels_us"] = kernels[tokens]
+                row["added_us"] = row["us"] - kernels[tokens]
+                row["added_over_bare"] = row["added_us"] / (row["socket_us"] + row["copies_us"])
+            routed = caller.run(replace(frontend, route="router").alone, seconds)
+            row["router_us"] = np.median(routed)
+            row["grpc_echo_us"] = caller.run(floors.grpc_echo_us, grpc_port, size, seconds / 2)
+            row["router_over_echo"] = (row["router_us"] - row["us"]) / row["grpc_echo_us"]
+            yield row
+
+
+def _together(frontends: list[tuple[Frontend, float]], seconds: float) -> list[list[float]]:
+    """The samples of each (frontend, pause), over one window of time."""
+    with ExitStack() as stack:
+        workers = [stack.enter_context(Worker()) for _ in frontends]
+        start = time.time() + 0.3 + seconds / 2
+        runs = [
+            worker.start(frontend.among_others, start, seconds, pause)
+            for worker, (frontend, pause) in zip(workers, frontends, strict=True)
+        ]
+        return [run.result() for run in runs]
+
+
+def pooling(bench: Bench, counts: list[int], peer_us: dict[int, float]) -> Iterator[Row]:
+    """Free-running frontends. Rates are tokens through one layer, per second."""
+    for count in counts:
+        before = bench.own and bench.own.stats()
+        samples = _together([(bench.frontend(DECODE_TOKENS), ATTENTION)] * count, bench.seconds)
+        calls = [len(each) for each in samples]
+        rate = sum(calls) * DECODE_TOKENS / bench.seconds
+        row = {"case": "pooling", "frontends": count, "tokens_per_s": rate}
+        row |= _spread([sample for each in samples for sample in each])
+        row["slowest_over_mean"] = min(calls) / np.mean(calls)
+        if before and bench.own:
+            change = {key: value - before[key] for key, value in bench.own.stats().items()}
+            row["requests_per_pass"] = change["requests"] / change["passes"]
+            row["pass_us"] = change["compute_seconds"] / change["passes"] * 1e6
+        if peer_us:
+            row["vllm_apart_tokens_per_s"] = DECODE_TOKENS / peer_us[DECODE_TOKENS] * 1e6
+            pooled = count * DECODE_TOKENS
+            row["vllm_pooled_tokens_per_s"] = pooled / peer_us[pooled] * 1e6
+            row["over_vllm_apart"] = rate / row["vllm_apart_tokens_per_s"]
+        yield row
+
+
+def prefill(bench: Bench, tokens: int) -> Iterator[Row]:
+    """One frontend decodes while another sends large batches without a pause."""
+    for decoded in (1, DECODE_TOKENS):
+        decoder = bench.frontend(decoded), ATTENTION
+        (alone,) = _together([decoder], bench.seconds / 2)
+        beside, prefills = _together([decoder, (bench.frontend(tokens), 0.0)], bench.seconds)
+        row = {"case": "prefill", "tokens": decoded, "alone_us": np.median(alone)}
+        row |= _spread(beside, "beside_")
+        row["p99_over_alone"] = row["beside_p99_us"] / row["alone_us"]
+        yield row | {"prefill_tokens": tokens, "prefill_us": np.median(prefills)}
+
+
+def _wire_us(
+    spec: ModelSpec, shards: int, sizes: list[int], credentials: Credentials, seconds: float
+) -> list[float]:
+    placement = even_placement(spec, shards)
+    with (
+        ProcessPool(RandomSource(spec), placement, "cpu", credentials, EchoShard) as pool,
+        Worker() as caller,
+    ):
+        frontends = [Frontend(pool.address, credentials, tokens) for tokens in sizes]
+        return [float(np.median(caller.run(each.alone, seconds))) for each in frontends]
+
+
+def fanout(spec: ModelSpec, shards: int, seconds: float) -> Iterator[Row]:
+    """Shards that answer at once, so that only dispatch, sockets and combine are left."""
+    one, many = (_wire_us(spec, n, [DECODE_TOKENS], Credentials(), seconds)[0] for n in (1, shards))
+    row = {"case": "fanout", "shards": shards, "tokens": DECODE_TOKENS}
+    yield row | {"us": many, "one_shard_us": one, "over_one_shard": many / one}
+
+
+def wire(shards: int, sizes: list[int], seconds: float) -> Iterator[Row]:
+    """The same at DeepSeek-V3's shape, with and without TLS."""
+    spec = WIDE.spec(Scheme(Format.FP8_BLOCK))
+    plain = _wire_us(spec, shards, sizes, Credentials(), seconds)
+    with TemporaryDirectory(prefix="moeserve-") as folder:
+        secure = _wire_us(spec, shards, sizes, _self_signed(Path(folder)), seconds)
+    for tokens, us, tls_us in zip(sizes, plain, secure, strict=True):
+        row = {"case": "wire", "hidden": spec.hidden, "shards": shards, "tokens": tokens}
+        yield row | {"us": us, "tls_us": tls_us}
+
+
+def _self_signed(folder: Path) -> Credentials:
+    cert, key = str(folder / "cert.pem"), str(folder / "key.pem")
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=bench -addext".split()  # noqa: SIM905
+    command += ["subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
+    try:
+        subprocess.run(command, check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise InvalidRequest(f"the wire case makes a certificate with openssl: {error}") from None
+    return Credentials(cert=cert, key=key, ca=cert)

@@ -1,0 +1,66 @@
+"""A stand-in for a frontend: host tensors, layer after layer, with a pause for attention."""
+
+import itertools
+import os
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from moeserve.bench.service.floors import sample_us
+from moeserve.bench.shapes import random_batch
+from moeserve.client import Client, Route
+from moeserve.wire.credentials import Credentials
+
+
+@dataclass(frozen=True)
+class Frontend:
+    address: str
+    credentials: Credentials
+    tokens: int
+    route: Route = "direct"
+
+    def alone(self, seconds: float) -> list[float]:
+        """Each call's µs, back to back."""
+        with self._connect() as client:
+            return sample_us(self._walker(client), seconds)
+
+    def among_others(self, start: float, seconds: float, pause: float) -> list[float]:
+        """Each call's µs, from wall time `start` on. It is running well before then."""
+        with self._connect() as client:
+            step, samples = self._walker(client), []
+            shift = time.time() - time.perf_counter()
+            start, end = start - shift, start + seconds - shift
+            while (before := time.perf_counter()) < end or not samples:
+                step()
+                after = time.perf_counter()
+                if after >= start:
+                    samples.append((after - before) * 1e6)
+                while time.perf_counter() < after + pause:  # a sleep would overshoot
+                    pass
+            return samples
+
+    def _connect(self) -> Client:
+        return Client(self.address, self.route, credentials=self.credentials, timeout=300)
+
+    def _walker(self, client: Client) -> Callable[[], object]:
+        torch.manual_seed(os.getpid())
+        spec, layers = client.spec, sorted(client.spec.layers)
+        first = random.randrange(len(layers))
+        # An odd count, so that a layer sees all the routings in turn.
+        hidden = random_batch(spec, self.tokens)[0]
+        routings = [_routing(client, self.tokens) for _ in range(7 if self.tokens <= 512 else 1)]
+        steps = zip(itertools.cycle(layers[first:] + layers[:first]), itertools.cycle(routings))
+
+        def step() -> object:
+            layer, (ids, weights) = next(steps)
+            return client.forward(layer, hidden, ids, weights)
+
+        return step
+
+
+def _routing(client: Client, tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
+    _, ids, weights = random_batch(client.spec, tokens)
+    return ids, weights

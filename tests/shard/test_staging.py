@@ -1,0 +1,90 @@
+"""The gather and scatter kernels: on a GPU where there is one, else in Triton's interpreter."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from moeserve.bench.shapes import Shape, random_batch
+from moeserve.kernels.quant import QuantFP8
+from moeserve.shard.request import Request
+from moeserve.shard.staging import Staging
+from moeserve.spec.scheme import Format, Scheme
+from moeserve.wire.frames import body_of
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+STRIDE = 64 << 10
+
+
+def as_bytes(tensor):
+    return tensor.contiguous().view(torch.uint8).flatten()
+
+
+@pytest.mark.parametrize(("top_k", "hidden"), [(2, 256), (3, 200)])
+def test_requests_are_merged_and_each_gets_its_own_rows_back(top_k, hidden):
+    spec = Shape(8, top_k, hidden, 128).spec(Scheme(Format.FP8_BLOCK), 8)
+    arena = torch.full((4 * STRIDE,), 0xFF, dtype=torch.uint8, pin_memory=DEVICE.type == "cuda")
+    remote = torch.full((4 * STRIDE,), 0xFF, dtype=torch.uint8, device=DEVICE)
+    requests, batches = [], []
+    for place, (tokens, fp8, far) in enumerate(
+        [(3, False, False), (5, True, False), (2, True, True)]
+    ):
+        x, ids, weights = random_batch(spec, tokens)
+        x[0] *= 1000
+        ids[1, 0], weights[1, 0] = -1, torch.nan
+        body, offset = body_of(spec, tokens, fp8), (3 - place) * STRIDE
+        rows, scales = QuantFP8(power_of_two=True)(x) if fp8 else (x, torch.empty(0))
+        routing = torch.cat([as_bytes(weights), as_bytes(scales), as_bytes(ids.short())])
+        arena[offset : offset + body.ids_end] = routing
+        start = offset + body.hidden
+        (remote if far else arena)[start : start + rows.nbytes] = as_bytes(rows)
+        requests.append(Request(5, tokens, 0, fp8, body, offset, start, far))
+        x = (rows.float() * scales).bfloat16() if fp8 else x
+        batches.append((x, ids, weights.nan_to_num()))
+    before, seen = [arena.clone(), remote.cpu().clone()], []
+
+    def negate(layer, hidden, ids, weights, out):
+        seen.extend(tensor.cpu().clone() for tensor in (layer, hidden, ids, weights))
+        out.copy_(-hidden)
+
+    staging = Staging(spec, arena, remote, DEVICE)
+    staging.describe([*requests, Request(5, 4)])  # a longer table, of which nothing may remain
+    assert staging.describe(requests) == 10
+    with np.errstate(all="ignore"):
+        staging.run(negate, 16)
+    after = [arena, remote.cpu()]  # the copy waits for the kernels
+
+    assert seen[0].tolist() == [5]
+    for got, parts in zip(seen[1:], zip(*batches, strict=True), strict=True):
+        assert torch.equal(got[:10], torch.cat(parts))
+    assert (seen[2][10:] == -1).all()
+    for request, (x, _, _) in zip(requests, batches, strict=True):
+        before[request.remote][request.rows : request.rows + x.nbytes] = as_bytes(-x)
+    assert all(map(torch.equal, after, before))
+
+
+COMPILE = """
+import torch
+from tests.kernels.offline import compile_for
+from moeserve.bench.shapes import SHAPES
+from moeserve.shard.staging import Staging
+from moeserve.spec.scheme import Format, Scheme
+
+compiled = compile_for(90)
+memory = torch.empty(128, dtype=torch.uint8)
+spec = SHAPES["dsv3-tp8"].spec(Scheme(Format.FP8_BLOCK))
+staging = Staging(spec, memory, memory, torch.device("cpu"))
+for size in (1, 32):
+    staging.run(lambda *args: None, size)
+assert len(compiled) == 2
+for kernel in compiled.values():
+    assert "ld.global.v4" in kernel.asm["ptx"] and "st.global.v4" in kernel.asm["ptx"]
+"""
+
+
+@pytest.mark.slow
+def test_both_kernels_compile_once_for_hopper_and_move_sixteen_bytes_at_a_time(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    subprocess.run([sys.executable, "-c", COMPILE], check=True)
