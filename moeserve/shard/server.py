@@ -16,7 +16,7 @@ import numpy as np
 
 from moeserve.errors import Error, Overloaded, Unavailable
 from moeserve.metrics import ShardMetrics
-from moeserve.shard.arena import Arena
+from moeserve.wire.arena import Arena
 from moeserve.shard.executor import Executor
 from moeserve.shard.holdings import Holdings
 from moeserve.shard.request import Request

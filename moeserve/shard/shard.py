@@ -14,7 +14,7 @@ import torch
 from moeserve.errors import InvalidRequest, Unavailable
 from moeserve.kernels.weights import ExpertWeights
 from moeserve.metrics import MetricsServer, ShardMetrics
-from moeserve.shard.arena import Arena
+from moeserve.wire.arena import Arena
 from moeserve.shard.executor import CpuExecutor, Executor, Progress
 from moeserve.shard.holdings import Holdings
 from moeserve.shard.server import Limits, Server, Waker
