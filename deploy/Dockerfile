@@ -37,5 +37,7 @@ ENV HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/triton \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 WORKDIR /home/moeserve
 USER 1000
+# Without this file, Ray's head asks the clouds' metadata addresses where it runs.
+RUN echo '{}' > ray_bootstrap_config.yaml
 ENTRYPOINT ["moeserve"]
 CMD ["--help"]

@@ -1,9 +1,7 @@
 """The Helm chart, rendered."""
 
 import json
-import socket
 import subprocess
-import time
 from pathlib import Path
 
 import yaml
@@ -23,19 +21,6 @@ def run(*command, **options):
     if done.returncode:
         raise Refused(done.stdout + done.stderr)
     return done.stdout
-
-
-def until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.2)
-    return result
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 class Release:

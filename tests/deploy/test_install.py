@@ -12,7 +12,9 @@ import pytest
 import trustme
 import yaml
 
-from tests.deploy.chart import BIN, CHART, EXAMPLES, Refused, Release, free_port, run, until
+from moeserve.bench.chaos_faults import free_port
+from tests.deploy.chart import BIN, CHART, EXAMPLES, Refused, Release, run
+from tests.services import wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -80,12 +82,12 @@ def kube(tmp_path_factory, test_data):
             "--service-account-key-file=key --service-account-signing-key-file=key "
             "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
         )
-        until(lambda: kube.succeeds("get", "--raw=/readyz"))
+        wait_for(lambda: kube.succeeds("get", "--raw=/readyz"))
         start("kube-scheduler", "--kubeconfig=config --leader-elect=false --secure-port=0")
         for path in (test_data / "kuberay-crds").glob("*.yaml.gz"):
             definition = gzip.decompress(path.read_bytes()).decode()
             kube.ctl("apply", "--server-side", "-f-", input=definition)
-        until(lambda: kube.succeeds("wait", "--for=condition=Established", "crd", "--all"))
+        wait_for(lambda: kube.succeeds("wait", "--for=condition=Established", "crd", "--all"))
         yield kube
 
 
@@ -172,4 +174,4 @@ def test_the_scheduler_never_puts_more_than_one_copys_shards_on_a_node(kube, gpu
         tried = all(pod["status"].get("conditions") for pod in items)
         return tried and len(bound) >= sum(placed) and Counter(bound)
 
-    assert sorted(until(decided).values()) == placed
+    assert sorted(wait_for(decided).values()) == placed

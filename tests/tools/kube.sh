@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Helm, a Kubernetes API server and promtool, for the tests of the chart and the alert rules.
+# Helm, Kubernetes, Redis and Prometheus, for the tests of the chart, the dashboard and the alerts.
 set -euo pipefail
 rm -rf "$1"
 micromamba create --yes --quiet --prefix "$PWD/$1" --override-channels --channel conda-forge \

@@ -57,9 +57,15 @@ template:
           - name: MOESERVE_ADMIN_TOKEN
             {{- include "moeserve.fromAuthSecret" (list $ "admin-token") | nindent 12 }}
           {{- include "moeserve.modelEnv" $ | nindent 10 }}
-          - name: MOESERVE_MACHINE
+          - name: NODE_NAME
             valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+          # Copies go to different machines, and to Ray each pod looks like one.
+          - {name: RAY_OVERRIDE_LABELS, value: '{"moeserve/machine": "$(NODE_NAME)"}'}
+          # Ray's default would end a healthy pool soon after its head.
+          - {name: RAY_gcs_rpc_server_reconnect_timeout_s, value: {{ eq $role "head" | ternary "60" "3600" | quote }}}
           - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+          # Ray would otherwise report that reporting is off.
+          - {name: RAY_USAGE_STATS_REPORT_URL, value: ""}
           {{- with $.Values.env }}
           {{- toYaml . | nindent 10 }}
           {{- end }}

@@ -30,7 +30,7 @@ proxy_location: EveryNode
 http_options: {host: 127.0.0.1}
 grpc_options:
   port: {{ (include "moeserve.ports" . | fromYaml).serveProxy }}
-  grpc_servicer_functions: [moeserve.cluster.application.add_to_proxy]
+  grpc_servicer_functions: [moeserve.v1.experts_pb2_grpc.add_ExpertsServicer_to_server]
 {{- else -}}
 proxy_location: Disabled
 {{- end }}
