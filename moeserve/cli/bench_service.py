@@ -44,10 +44,9 @@ def command(
     spec = parse_shape(shape).spec(
         Scheme(Format.FP8_BLOCK), layers or (48 if device == "cuda" else 2)
     )
+    sizes, counts = _counts("--tokens", tokens), _counts("--frontends", frontends)
     plan = Plan(
-        *(chosen, spec, connect, device),
-        *(_counts("--tokens", tokens), _counts("--frontends", frontends)),
-        *(fanout_shards, wire_shards, seconds, {}),
+        chosen, spec, connect, device, sizes, counts, fanout_shards, wire_shards, seconds, {}
     )
     rows = []
     for row in run(plan):

@@ -4,15 +4,18 @@ import select
 from collections.abc import Callable
 from time import monotonic
 
+import numpy as np
+
 from moeserve.errors import Error, Unavailable
+from moeserve.router.batch import Batch
 from moeserve.router.call import Call
-from moeserve.router.dispatch import Dispatch, Part, Routes, Target
+from moeserve.router.dispatch import Dispatch, Routes, Target
 from moeserve.router.link import Dialer, Link, name_of
-from moeserve.router.payload import Buffer, Payload
-from moeserve.v1.frames_pb2 import KIND_FORWARD, Header
-from moeserve.wire import frames
+from moeserve.router.payload import Buffer, DevicePayload, HostPayload, Payload
+from moeserve.wire.frames import ALIGNMENT, forward_head
 
 Failures = dict[Target, OSError | Error]
+GiveUp = Callable[[Target, float], bool]  # judges a shard that has been silent for some seconds
 
 _READ, _BOTH = select.POLLIN, select.POLLIN | select.POLLOUT
 _CHECK = 0.05  # seconds between looks at the deadline, at cancellation and for silence
@@ -22,9 +25,8 @@ class Lane:
     def __init__(self, dialer: Dialer, frozen_after: float) -> None:
         self._dialer, self._frozen_after = dialer, frozen_after
         self._links: dict[Target, Link] = {}
-        self._poll = select.poll()
+        self._host, self._pinned = Buffer(pinned=False), Buffer(pinned=True)
         self.routes: Routes | None = None  # that the links were last checked against
-        self.host, self.pinned = Buffer(pinned=False), Buffer(pinned=True)
 
     def keep(self, routes: Routes | None) -> None:
         """Close the links that `routes` has no use for."""
@@ -32,107 +34,112 @@ class Lane:
         for target in self._links.keys() - (routes.targets if routes else ()):
             self._links.pop(target).close()
 
-    def connect(self, targets: list[Target], call: Call, patient: bool = False) -> Failures:
-        for target in targets:
-            if target not in self._links:
-                left = call.left(f"connecting to {name_of(target)}")
-                try:
-                    timeout = min(left, self._frozen_after * (4 if patient else 1))
-                    self._links[target] = self._dialer.dial(target, timeout)
-                except (OSError, Error) as error:
-                    call.left(f"connecting to {name_of(target)}")
+    def connect(self, target: Target, timeout: float) -> OSError | Error | None:
+        try:
+            self._links[target] = self._dialer.dial(target, timeout)
+        except (OSError, Error) as error:
+            return error
+        return None
+
+    def connect_all(self, dispatch: Dispatch, call: Call) -> Failures:
+        for part in dispatch.parts:
+            if (target := part.target) not in self._links:
+                doing = f"connecting to {name_of(target)}"
+                if error := self.connect(target, min(call.left(doing), self._frozen_after)):
+                    call.left(doing)  # running out of time is not the shard's fault
                     return {target: error}
         return {}
 
-    def exchange(
-        self,
-        layer: int,
-        dispatch: Dispatch,
-        payload: Payload,
-        call: Call,
-        give_up: Callable[[Target, float], bool],
+    def run(
+        self, batch: Batch, dispatch: Dispatch, fp8: bool, call: Call, give_up: GiveUp
     ) -> Failures:
-        """Send every part, then wait for all. `give_up(target, seconds)` judges a silent shard.
-
-        One shard's failure does not cut the others short, so that their links stay usable.
-        """
-        failures: Failures = {}
-        waiting: dict[int, Link] = {}
-        try:
-            sent = []
-            for part in dispatch.parts:
-                link = self._links[part.target]
-                waiting[link.connection.fd] = link
-                try:
-                    self._send(link, layer, part, payload, call.caller)
-                    sent.append((link, part))
-                except OSError as error:
-                    self._fail(link, error, waiting, failures)
-            landing, now = payload.prepare(), monotonic()
-            for link, part in sent:
-                link.expect(landing[part.start : part.stop], now)
-                self._poll.register(link.connection.fd, _BOTH if link.unsent else _READ)
-            self._wait(waiting, failures, call, give_up, now)
-        finally:
-            for link in list(waiting.values()):  # closing is what tells a shard to drop the work
-                self._fail(link, ConnectionAbortedError(), waiting, {})
+        """Fill the batch's result, unless a shard fails. `fp8` allows FP8 on the wire."""
+        payload: Payload
+        if batch.hidden.is_cpu:
+            payload = HostPayload(batch, dispatch, self._host)
+        else:
+            buffer = self._pinned if batch.hidden.is_cuda else self._host
+            payload = DevicePayload(batch, dispatch, buffer, fp8)
+        if not (failures := self._exchange(batch.layer, dispatch, payload, call, give_up)):
+            payload.finish()
         return failures
 
-    def _send(self, link: Link, layer: int, part: Part, payload: Payload, caller: int) -> None:
-        scales, rows = payload.outgoing(part)
-        routing = b"".join((part.weights.tobytes(), scales, part.ids.tobytes()))
-        padded = len(routing) + -len(routing) % frames.ALIGNMENT
-        header = Header(
-            kind=KIND_FORWARD,
-            size=padded + rows.nbytes,
-            layer=layer,
-            tokens=len(rows),
-            fp8=payload.fp8,
-            caller=caller,
-        )
-        link.send(frames.pack(header) + routing.ljust(padded, b"\0"), rows)
-
-    def _wait(
-        self,
-        waiting: dict[int, Link],
-        failures: Failures,
-        call: Call,
-        give_up: Callable[[Target, float], bool],
-        now: float,
-    ) -> None:
-        poll, check_at = self._poll, min(now + _CHECK, call.deadline)
-        while waiting:
-            polled = now
-            events = poll.poll(max(check_at - now, 0) * 1000)
-            now = monotonic()
-            for fd, _ in events:
-                link = waiting[fd]
-                sending = bool(link.unsent)
+    def _exchange(
+        self, layer: int, dispatch: Dispatch, payload: Payload, call: Call, give_up: GiveUp
+    ) -> Failures:
+        """One shard's failure does not cut the others short, so that their links stay usable."""
+        failures: Failures = {}
+        links = self._links
+        try:
+            for target, start, stop, ids, weights in dispatch.parts:
+                scales, rows, address = payload.outgoing(start, stop)
+                routing = weights.tobytes() + scales + ids.tobytes()
+                size = len(routing) + -len(routing) % ALIGNMENT
+                head = forward_head(
+                    size + rows.nbytes, layer, stop - start, payload.fp8, call.caller, address
+                )
                 try:
-                    if link.advance(now):
-                        del waiting[fd]
-                        poll.unregister(fd)
-                    elif sending and not link.unsent:
-                        poll.modify(fd, _READ)
-                except (OSError, Error) as error:
-                    self._fail(link, error, waiting, failures)
-            if waiting and now >= check_at:
-                call.left(f"waiting for {', '.join(name_of(x.target) for x in waiting.values())}")
-                check_at = min(now + _CHECK, call.deadline)
-                for link in list(waiting.values()):
-                    # Up to the poll's start only: a pause of this process is not the shard's.
-                    silent = polled - link.heard
-                    if silent > self._frozen_after and give_up(link.target, silent):
-                        frozen = TimeoutError(f"silent for {silent:.1f} s")
-                        self._fail(link, frozen, waiting, failures)
+                    links[target].send(head + routing.ljust(size, b"\0"), rows)
+                except OSError as error:
+                    self._fail(links[target], error, failures)
+            landing = payload.prepare()
+        except BaseException:
+            self.keep(None)
+            raise
+        expected = {
+            links[target]: landing[start:stop]
+            for target, start, stop, _, _ in dispatch.parts
+            if not failures or target not in failures
+        }
+        return self._collect(expected, call, give_up, failures)
 
-    def _fail(
-        self, link: Link, error: OSError | Error, waiting: dict[int, Link], failures: Failures
-    ) -> None:
+    def _collect(
+        self, expected: dict[Link, np.ndarray], call: Call, give_up: GiveUp, failures: Failures
+    ) -> Failures:
+        """Finish sending, and land each link's answer in its array."""
+        poll, now = select.poll(), monotonic()
+        waiting = {link.connection.fd: link for link in expected}
+        check_at = min(now + _CHECK, call.deadline)
+        try:
+            for fd, link in waiting.items():
+                link.expect(expected[link], now)
+                poll.register(fd, _BOTH if link.unsent else _READ)
+            while waiting:
+                polled = now
+                events = self._wait(poll, max(check_at - now, 0))
+                now = monotonic()
+                for fd, _ in events:
+                    link = waiting[fd]
+                    sending = bool(link.unsent)
+                    try:
+                        if not link.advance(now):
+                            if sending and not link.unsent:
+                                poll.modify(fd, _READ)
+                            continue
+                    except (OSError, Error) as error:
+                        self._fail(link, error, failures)
+                    del waiting[fd]
+                    poll.unregister(fd)
+                if waiting and now >= check_at:
+                    names = ", ".join(name_of(link.target) for link in waiting.values())
+                    check_at = now + min(_CHECK, call.left(f"waiting for {names}"))
+                    for fd, link in list(waiting.items()):
+                        # Up to the poll's start only: a pause of this process is not the shard's.
+                        silent = polled - link.heard
+                        if silent > self._frozen_after and give_up(link.target, silent):
+                            del waiting[fd]
+                            poll.unregister(fd)
+                            self._fail(link, TimeoutError(f"silent for {silent:.1f} s"), failures)
+        finally:
+            for link in waiting.values():  # closing is what tells a shard to drop the work
+                self._fail(link, ConnectionAbortedError(), {})
+        return failures
+
+    def _wait(self, poll: "select.poll", seconds: float) -> list[tuple[int, int]]:
+        return poll.poll(seconds * 1000)
+
+    def _fail(self, link: Link, error: OSError | Error, failures: Failures) -> None:
         failures[link.target] = error
-        fd = link.connection.fd
-        del waiting[fd]
-        self._poll.register(fd)  # so that there is something to remove
-        self._poll.unregister(fd)
-        if not (isinstance(error, Unavailable) and not link.unsent):
-            self._links.pop(link.target).close()
+        # After "moved" or "overloaded", the next frame starts where it should.
+        if not isinstance(error, Unavailable) or link.unsent:
+            self._links.pop(link.target, link).close()

@@ -13,6 +13,7 @@ from moeserve.wire import frames
 from moeserve.wire.address import split
 from moeserve.wire.connection import Connection
 from moeserve.wire.credentials import Credentials
+from moeserve.wire.nixl import Nixl, Peer
 from moeserve.wire.status import REFUSALS
 
 
@@ -24,17 +25,20 @@ class Link:
         self.connection = Connection(sock)
         self.unsent: list[memoryview] = []
         self.heard = 0.0  # when a byte last moved, either way
+        self.peer: Peer | None = None  # with NIXL, as are the next two
+        self.address = 0  # of the latest result
+        self._nixl: Nixl | None = None
         self._head = memoryview(bytearray(frames.HEAD_BYTES))
         self._wanted = self._result = self._head
         self._kind: int | None = None  # of the frame whose body is being read
 
     def send(self, head: bytes, rows: np.ndarray) -> None:
-        self.unsent = [memoryview(head), rows.data.cast("B")]
+        self.unsent = [memoryview(head), rows.data.cast("B")] if rows.size else [memoryview(head)]
         self.connection.send(self.unsent)
 
     def expect(self, result: np.ndarray, now: float) -> None:
-        self._result, self._wanted, self._kind = result.data.cast("B"), self._head, None
-        self.heard = now
+        self._result = result.data.cast("B") if result.size else memoryview(b"")
+        self._wanted, self._kind, self.heard = self._head, None, now
 
     def advance(self, now: float) -> bool:
         """Move what can be moved. True once the whole result has landed."""
@@ -47,15 +51,22 @@ class Link:
                 return False
             if self._kind is None:
                 self._open_frame()
-            elif self._kind == KIND_OK:
+                if self._wanted:
+                    continue
+            if self._kind == KIND_OK:
                 self._wanted = self._result = self._head  # let go of the caller's tensor
                 return True
-            else:
-                raise _refusal(self.target, self._kind, self._result.tobytes())
+            raise _refusal(self.target, self._kind, self._result.tobytes())
         return False
+
+    def meet(self, nixl: Nixl, hello: Hello) -> None:
+        self.peer, self._nixl = nixl.meet(hello), nixl
 
     def close(self) -> None:
         self.connection.close()
+        if self._nixl and self.peer:
+            self._nixl.part(self.peer)
+            self._nixl = None
 
     def _open_frame(self) -> None:
         if self._head == frames.result_head(len(self._result)) and not self.unsent:
@@ -64,6 +75,8 @@ class Link:
         header = _header(self._head.tobytes())
         if header.kind == KIND_WORKING and not header.size:
             self._wanted = self._head
+        elif header.kind == KIND_OK and header.address and not self._result:
+            self._wanted, self._kind, self.address = self._result, KIND_OK, header.address
         elif header.kind in REFUSALS and header.size:
             self._wanted = self._result = memoryview(bytearray(header.size))
             self._kind = header.kind
@@ -72,8 +85,10 @@ class Link:
 
 
 class Dialer:
-    def __init__(self, credentials: Credentials, fingerprint: str) -> None:
-        self._credentials, self._fingerprint = credentials, fingerprint
+    def __init__(
+        self, credentials: Credentials, fingerprint: str, nixl: Nixl | None = None
+    ) -> None:
+        self._credentials, self._fingerprint, self._nixl = credentials, fingerprint, nixl
         self._tls = credentials.client_context()
 
     def dial(self, target: Target, timeout: float) -> Link:
@@ -93,12 +108,17 @@ class Dialer:
                 slice_start=target.rows.start,
                 slice_stop=target.rows.stop,
             )
+            if self._nixl:
+                hello.MergeFrom(self._nixl.hello)
             sock.sendall(frames.small_frame(KIND_HELLO, hello.SerializeToString()))
             header = _header(_read(sock, frames.HEAD_BYTES, deadline))
             body = _read(sock, header.size, deadline)
             if header.kind != KIND_OK:
                 raise _refusal(target, header.kind, body)
-            return Link(target, sock)
+            link = Link(target, sock)
+            if self._nixl:
+                link.meet(self._nixl, frames.parse(Hello, body))
+            return link
         except BaseException as error:
             sock.close()
             if isinstance(error, ssl.SSLError) and _is_about_certificates(error):
@@ -126,8 +146,10 @@ def _header(head: bytes) -> Header:
     return header
 
 
-def _refusal(target: Target, kind: int, message: bytes) -> Error:
-    return REFUSALS.get(kind, Unavailable)(f"{name_of(target)}: {message.decode(errors='replace')}")
+def _refusal(target: Target, kind: int | None, message: bytes) -> Error:
+    return REFUSALS.get(kind or 0, Unavailable)(
+        f"{name_of(target)}: {message.decode(errors='replace')}"
+    )
 
 
 def _read(sock: socket.socket, size: int, deadline: float) -> bytes:

@@ -7,7 +7,7 @@ from torch import Tensor
 from moeserve.kernels.quant import QuantFP8
 from moeserve.router.batch import Batch
 from moeserve.router.combine import combine, grouping
-from moeserve.router.dispatch import Dispatch, Part
+from moeserve.router.dispatch import Dispatch
 from moeserve.wire.tensors import raw
 
 FP8_TOKENS = 32  # below this, quantizing costs a GPU frontend more than the bytes that it saves
@@ -46,14 +46,13 @@ class HostPayload:
         if not self._in_place:
             self._landing = buffer.fit(dispatch.rows, hidden.shape[1]).array
 
-    def outgoing(self, part: Part) -> tuple[bytes, np.ndarray]:
-        """The part's scales and rows."""
+    def outgoing(self, start: int, stop: int) -> tuple[bytes, np.ndarray, int]:
+        """For these rows of the dispatch: their scales, their bytes, and NIXL's address."""
         tokens = self._dispatch.tokens
-        if tokens is None or len(part.ids) == len(self._source):
-            return b"", self._source
+        if tokens is None or stop - start == len(self._source):
+            return b"", self._source, 0
         # A shard answers only once it has read everything, so its result can replace its rows.
-        rows = self._landing[part.start : part.stop]
-        return b"", self._source.take(tokens[part.start : part.stop], 0, rows, "clip")
+        return b"", self._source.take(tokens[start:stop], 0, self._landing[start:stop], "clip"), 0
 
     def prepare(self) -> np.ndarray:
         """Runs while the shards work. Returns the memory for their results, by dispatch row."""
@@ -87,10 +86,10 @@ class DevicePayload:
         if self._scales is not None:
             self._scales = self._scales.cpu()
 
-    def outgoing(self, part: Part) -> tuple[bytes, np.ndarray]:
-        rows = self._span(part)
+    def outgoing(self, start: int, stop: int) -> tuple[bytes, np.ndarray, int]:
+        rows = slice(None) if self._dispatch.tokens is None else slice(start, stop)
         scales = b"" if self._scales is None else self._scales[rows].numpy().tobytes()
-        return scales, self._outgoing[rows]
+        return scales, *self._located(rows)
 
     def prepare(self) -> np.ndarray:
         tokens = len(self._batch.ids)
@@ -107,8 +106,8 @@ class DevicePayload:
         else:
             self._batch.result().copy_(partials)
 
-    def _span(self, part: Part) -> slice:
-        return slice(None) if self._dispatch.tokens is None else slice(part.start, part.stop)
+    def _located(self, rows: slice) -> tuple[np.ndarray, int]:
+        return self._outgoing[rows], 0
 
     def _stage(self, rows: Tensor, buffer: Buffer) -> None:
         results = self._dispatch.rows

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from time import monotonic, time
 
+import torch
 from torch import Tensor
 
 from moeserve.errors import (
@@ -18,13 +19,15 @@ from moeserve.errors import (
 )
 from moeserve.router.batch import Batch, check
 from moeserve.router.call import Call, Cancelled, Chunker
-from moeserve.router.dispatch import Dispatch, Routes, Target, Uncovered
+from moeserve.router.dispatch import Routes, Target, Uncovered
 from moeserve.router.lane import Failures, Lane
 from moeserve.router.link import Dialer
-from moeserve.router.payload import DevicePayload, HostPayload, Payload
+from moeserve.router.nixl_lane import NixlLane
 from moeserve.router.roster import Roster
 from moeserve.wire import frames
+from moeserve.wire.address import is_loopback, split
 from moeserve.wire.credentials import Credentials
+from moeserve.wire.nixl import Nixl
 from moeserve.wire.status import Moved, check_fingerprint
 from moeserve.wire.topology import Topology
 
@@ -57,7 +60,12 @@ class Router:
     ) -> None:
         self._fingerprint, self._frozen_after = topology.fingerprint, frozen_after
         self._on_stale, self._on_failover = on_stale, on_failover
-        self._dialer = Dialer(credentials, topology.fingerprint)
+        self._nixl = None
+        if nixl:
+            loopback = all(is_loopback(split(at)[0]) for at in topology.endpoints.values())
+            device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+            self._nixl = Nixl(device, credentials, loopback)
+        self._dialer = Dialer(credentials, topology.fingerprint, self._nixl)
         self._lanes: deque[Lane] = deque()  # idle ones; the last is the warmest
         self._roster = Roster(topology, self._dialer, self._prune)
         self._chunker = Chunker()
@@ -77,13 +85,13 @@ class Router:
 
     def connect(self, timeout: float) -> Failures:
         """Open a connection to every serving shard. Returns what went wrong, by shard."""
-        lane = Lane(self._dialer, self._frozen_after)
+        lane = self._new_lane()
         failures: Failures = {}
         for target in self.routes.targets:
-            if failed := lane.connect([target], Call(monotonic() + timeout), patient=True):
-                failures |= failed
-                self._roster.suspect(target, failed[target])
-                if not self.routes.targets or len(failures) > 1:
+            if error := lane.connect(target, timeout):
+                failures[target] = error
+                self._roster.suspect(target, error)
+                if len(failures) == 2:  # a firewall would otherwise cost a timeout for each shard
                     break
         self._lanes.append(lane)
         return failures
@@ -135,29 +143,23 @@ class Router:
         try:
             lane = self._lanes.pop()
         except IndexError:
-            lane = Lane(self._dialer, self._frozen_after)
+            lane = self._new_lane()
         try:
             if lane.routes is not routes:
                 lane.keep(routes)
-            if failures := lane.connect([part.target for part in dispatch.parts], call):
-                return failures
-            payload = self._payload(routes, batch, dispatch, lane)
-            give_up = partial(self._give_up, batch)
-            if not (failures := lane.exchange(batch.layer, dispatch, payload, call, give_up)):
-                payload.finish()
-            return failures
+            fp8 = routes.topology.spec.layers[batch.layer].fp8_activations
+            return lane.connect_all(dispatch, call) or lane.run(
+                batch, dispatch, fp8, call, partial(self._give_up, batch)
+            )
         finally:
             self._lanes.append(lane)
             if self._closed:
                 self._prune()
 
-    def _payload(self, routes: Routes, batch: Batch, dispatch: Dispatch, lane: Lane) -> Payload:
-        if batch.hidden.is_cpu:
-            return HostPayload(batch, dispatch, lane.host)
-        fp8 = routes.topology.spec.layers[batch.layer].fp8_activations
-        return DevicePayload(
-            batch, dispatch, lane.pinned if batch.hidden.is_cuda else lane.host, fp8
-        )
+    def _new_lane(self) -> Lane:
+        if self._nixl:
+            return NixlLane(self._dialer, self._frozen_after, self._nixl)
+        return Lane(self._dialer, self._frozen_after)
 
     def _give_up(self, batch: Batch, target: Target, silent: float) -> bool:
         """Leaving a silent shard helps only if others can answer. Else it may yet wake up."""

@@ -38,7 +38,7 @@ class Holdings:
                 raise InvalidRequest(f"an expert id is outside -1 to {self._experts - 1}")
             raise Moved(f"expert {expert} of layer {layer} is not on this shard")
 
-    def count(self, layer: int, ids: memoryview) -> None:
+    def count(self, layer: int, ids: bytes) -> None:
         with self._lock:
             uncounted = self._uncounted[layer]
             uncounted += ids

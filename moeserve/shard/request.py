@@ -19,5 +19,6 @@ class Request:
     offset: int = 0  # of its body, in the staging arena
     rows: int = 0  # the offset of its hidden states
     remote: bool = False  # the rows are in the NIXL arena instead
+    held: int = 0  # bytes of the staging arena
     arrived: float = 0.0
     done: bool = False

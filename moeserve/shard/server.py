@@ -16,7 +16,6 @@ import numpy as np
 
 from moeserve.errors import Error, Overloaded, Unavailable
 from moeserve.metrics import ShardMetrics
-from moeserve.wire.arena import Arena
 from moeserve.shard.executor import Executor
 from moeserve.shard.holdings import Holdings
 from moeserve.shard.request import Request
@@ -24,8 +23,10 @@ from moeserve.shard.scheduler import Scheduler
 from moeserve.shard.session import Session
 from moeserve.spec.model import ModelSpec
 from moeserve.v1.frames_pb2 import Kind
+from moeserve.wire.arena import Arena
 from moeserve.wire.credentials import Credentials
 from moeserve.wire.frames import HEARTBEAT
+from moeserve.wire.nixl import Nixl
 from moeserve.wire.status import refusal_of
 
 log = logging.getLogger(__name__)
@@ -70,6 +71,7 @@ class Server:
         limits: Limits,
         holdings: Holdings,
         arena: Arena,
+        nixl: Nixl | None,
         executor: Executor,
         waker: Waker,
         metrics: ShardMetrics,
@@ -77,7 +79,7 @@ class Server:
         self.spec, self.fingerprint, self.rows = spec, fingerprint, rows
         self.credentials, self.holdings = credentials, holdings
         self._limits, self._executor, self._waker = limits, executor, waker
-        self._arena, self._metrics = arena, metrics
+        self._arena, self.nixl, self._metrics = arena, nixl, metrics
         self.memory = arena.memory.numpy().data
         self.scheduler = Scheduler(spec.layers)
         self.members: set[Session] = set()
@@ -232,8 +234,7 @@ class Server:
         self.busy.discard(session)
         self._strangers.pop(session, None)
         self._selector.unregister(session.connection.fd)
-        session.connection.close()
-        session.steps.close()
+        session.close()
         if (request := session.request) is None:
             return
         self._metrics.dropped.labels("cancelled").inc()
@@ -288,8 +289,16 @@ class Server:
         self.members.add(session)
 
     def reserve(self, session: Session, request: Request) -> None:
-        request.offset = self._arena.take(self._bytes(request))
+        result = request.tokens * self.spec.hidden * 2
+        request.held = request.body.hidden + (0 if request.remote else result)
+        request.offset = self._arena.take(request.held)
         request.rows = request.offset + request.body.hidden
+        if request.remote and self.nixl:
+            try:
+                request.rows = self.nixl.take(result)
+            except Overloaded:
+                self._arena.free(request.offset, request.held)
+                raise
         session.request = request
 
     def submit(self, session: Session, request: Request, ids: memoryview) -> None:
@@ -309,8 +318,7 @@ class Server:
         cause = Kind.Name(refusal_of(error)).removeprefix("KIND_").lower()
         self._metrics.dropped.labels(cause).inc()
 
-    def _bytes(self, request: Request) -> int:
-        return request.body.hidden + request.tokens * self.spec.hidden * 2
-
     def _free(self, request: Request) -> None:
-        self._arena.free(request.offset, self._bytes(request))
+        self._arena.free(request.offset, request.held)
+        if request.remote and self.nixl:
+            self.nixl.free(request.rows, request.tokens * self.spec.hidden * 2)

@@ -13,9 +13,18 @@ from typing import TYPE_CHECKING
 
 from moeserve.errors import Error, InvalidRequest, Overloaded
 from moeserve.shard.request import BULK_TOKENS, Request
-from moeserve.v1.frames_pb2 import KIND_FORWARD, KIND_HELLO, KIND_OK, KIND_WORKING, Header, Hello
+from moeserve.v1.frames_pb2 import (
+    KIND_FORWARD,
+    KIND_HELLO,
+    KIND_OK,
+    KIND_RELEASE,
+    KIND_WORKING,
+    Header,
+    Hello,
+)
 from moeserve.wire import frames
 from moeserve.wire.connection import Connection
+from moeserve.wire.nixl import Peer
 from moeserve.wire.status import Moved, check_fingerprint
 
 if TYPE_CHECKING:
@@ -24,6 +33,7 @@ if TYPE_CHECKING:
 Waiting = Generator[int, None, None]  # yields the socket event that it waits for
 
 STEP_BYTES = 256 << 10  # a prefill moves this much at a time, so that decoding gets a turn between
+_PLANS = 256
 _WORKING = frames.small_frame(KIND_WORKING)
 _SINK = memoryview(bytearray(STEP_BYTES))  # takes the bodies of refused requests
 
@@ -39,7 +49,15 @@ class Session:
         self.owed = False  # the caller waits for an answer of which no byte has left yet
         self.started = self.moved = monotonic()  # the frame's first byte, and its latest
         self._head = memoryview(bytearray(frames.HEAD_BYTES))
+        self._peer: Peer | None = None  # if the caller's rows move through NIXL
+        self._plans: dict[bytes, tuple[int, int, int, bool, frames.Body, int]] = {}  # by head
         self.steps = self._converse()
+
+    def close(self) -> None:
+        self.connection.close()
+        self.steps.close()
+        if self._peer and self._server.nixl:
+            self._server.nixl.part(self._peer)
 
     def heartbeat(self) -> bool:
         """False if the caller has stopped reading."""
@@ -56,7 +74,7 @@ class Session:
                 server.busy.add(self)
                 self.started = self.moved = monotonic()
                 yield from self._read(self._head)
-                yield from self._answer(frames.unpack(self._head.tobytes()))
+                yield from self._answer(self._head.tobytes())
         except Error as error:  # the next frame's start is unknown, so the connection ends
             yield from self._refuse(error)
 
@@ -86,24 +104,32 @@ class Session:
         check_fingerprint(server.fingerprint, hello.fingerprint)
         if (hello.slice_start, hello.slice_stop) != (server.rows.start, server.rows.stop):
             raise Moved(f"this shard holds rows {server.rows.start} to {server.rows.stop}")
+        reply = b""
+        if hello.nixl_agent:
+            if not server.nixl:
+                raise InvalidRequest("the shard was started without NIXL; serve with --nixl")
+            self._peer, reply = server.nixl.meet(hello), server.nixl.hello.SerializeToString()
         server.admit(self)
-        yield from self._write(memoryview(frames.small_frame(KIND_OK)))
+        yield from self._write(memoryview(frames.small_frame(KIND_OK, reply)))
 
-    def _answer(self, header: Header) -> Waiting:
+    def _answer(self, head: bytes) -> Waiting:
         server = self._server
-        request = self._plan(header)
-        body = request.body
-        self.owed, self.bulk = True, request.tokens >= BULK_TOKENS
+        layer, tokens, caller, fp8, body, address = self._plans.get(head) or self._plan(head)
+        request = Request(layer, tokens, caller, fp8, body, remote=bool(address))
+        size = body.hidden if address else body.end
+        self.owed, self.bulk = True, tokens >= BULK_TOKENS and not address
         try:
             server.reserve(self, request)
         except Overloaded as error:
-            for done in range(0, body.end, STEP_BYTES):
-                yield from self._read(_SINK[: body.end - done])
+            for done in range(0, size, STEP_BYTES):
+                yield from self._read(_SINK[: size - done])
             yield from self._refuse(error)
             return
 
         start = request.offset
-        yield from self._read(server.memory[start : start + body.end])
+        yield from self._read(server.memory[start : start + size])
+        if address:
+            yield from self._fetch(request, address)
         ids = server.memory[start + body.ids : start + body.ids_end]
         try:
             server.submit(self, request, ids)
@@ -113,34 +139,64 @@ class Session:
             return
 
         yield EVENT_READ
-        if not request.done:  # resumed by the socket: the caller hung up, or spoke out of turn
-            return
-        self.owed = False
-        server.holdings.count(request.layer, ids)
-        # The reply's head goes just before its rows, over the ids, to make one run of bytes.
-        size = request.tokens * server.spec.hidden * 2
-        reply = server.memory[request.rows - frames.HEAD_BYTES : request.rows + size]
-        reply[: frames.HEAD_BYTES] = frames.result_head(size)
-        yield from self._write(reply)
+        if not request.done:
+            raise ConnectionAbortedError("the caller hung up, or spoke out of turn")
+        self.owed, counted = False, ids.tobytes()
+        if address:
+            yield from self._lend(request)
+        else:
+            # The reply's head goes just before its rows, over the ids, to make one run of bytes.
+            size = tokens * server.spec.hidden * 2
+            reply = server.memory[request.rows - frames.HEAD_BYTES : request.rows + size]
+            reply[: frames.HEAD_BYTES] = frames.result_head(size)
+            yield from self._write(reply)
         server.release(self)
+        server.holdings.count(layer, counted)
 
-    def _plan(self, header: Header) -> Request:
-        spec, layer, tokens = self._server.spec, header.layer, header.tokens
+    def _plan(self, head: bytes) -> tuple[int, int, int, bool, frames.Body, int]:
+        """A FORWARD frame's fields, checked. Decoding repeats its heads, so they are kept."""
+        header, spec = frames.unpack(head), self._server.spec
+        layer, tokens, fp8 = header.layer, header.tokens, header.fp8
         if header.kind != KIND_FORWARD:
             raise InvalidRequest(f"expected a FORWARD frame, not kind {header.kind}")
         if layer not in spec.layers:
             raise InvalidRequest(f"layer {layer} has no experts")
         if not 1 <= tokens <= frames.MAX_TOKENS:
             raise InvalidRequest(f"a frame holds 1 to {frames.MAX_TOKENS} tokens, not {tokens}")
-        fp8 = header.fp8
         if fp8 and not spec.layers[layer].fp8_activations:
             raise InvalidRequest(f"layer {layer} keeps 16-bit activations, so it takes no FP8")
+        if header.address and not self._peer:
+            raise InvalidRequest("the frame has an address, but the greeting named no NIXL agent")
         body = frames.body_of(spec, tokens, fp8)
-        if header.size != body.end:
+        if header.size != (size := body.hidden if header.address else body.end):
             raise InvalidRequest(
-                f"the frame claims {header.size} bytes, but {tokens} tokens take {body.end}"
+                f"the frame claims {header.size} bytes, but {tokens} tokens take {size}"
             )
-        return Request(layer, tokens, header.caller, fp8, body)
+        if len(self._plans) == _PLANS:
+            self._plans.clear()
+        plan = self._plans[head] = layer, tokens, header.caller, fp8, body, header.address
+        return plan
+
+    def _fetch(self, request: Request, address: int) -> Waiting:
+        nixl, size = self._server.nixl, request.body.end - request.body.hidden
+        assert nixl and self._peer
+        nixl.read(self._peer, address, request.rows, request.rows, size)
+        while nixl.pending(request.rows):
+            yield EVENT_WRITE  # which is always true, so the loop keeps coming back
+            if self.connection.receive(self._head):
+                raise ConnectionAbortedError("the caller spoke out of turn")
+
+    def _lend(self, request: Request) -> Waiting:
+        nixl = self._server.nixl
+        assert nixl
+        header = Header(kind=KIND_OK, address=nixl.address(request.rows))
+        yield from self._write(memoryview(frames.pack(header)))
+        for _ in self._read(self._head):
+            nixl.drive()
+            yield EVENT_WRITE
+        if frames.unpack(self._head.tobytes()).kind != KIND_RELEASE:
+            raise InvalidRequest("expected a RELEASE frame")
+        yield from self._write(memoryview(frames.result_head(0)))
 
     def _refuse(self, error: Error) -> Waiting:
         self.owed = self.bulk = False

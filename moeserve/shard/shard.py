@@ -14,15 +14,16 @@ import torch
 from moeserve.errors import InvalidRequest, Unavailable
 from moeserve.kernels.weights import ExpertWeights
 from moeserve.metrics import MetricsServer, ShardMetrics
-from moeserve.wire.arena import Arena
 from moeserve.shard.executor import CpuExecutor, Executor, Progress
 from moeserve.shard.holdings import Holdings
 from moeserve.shard.server import Limits, Server, Waker
 from moeserve.shard.store import ExpertStore, open_store
 from moeserve.spec.model import ModelSpec
 from moeserve.spec.scheme import Layout
-from moeserve.wire.address import bind, join, listen
+from moeserve.wire.address import bind, is_loopback, join, listen
+from moeserve.wire.arena import Arena
 from moeserve.wire.credentials import Credentials
+from moeserve.wire.nixl import Nixl
 
 log = logging.getLogger(__name__)
 
@@ -80,10 +81,11 @@ class Shard:
         self._holdings = Holdings(spec)
         self._arena = Arena(limits.queue_bytes, torch.device("cpu"), pinned=device.type == "cuda")
         self._waker = Waker()
-        self._executor = self._open_executor(spec, self._arena.memory)
+        far = Nixl(device, credentials, is_loopback(host)) if nixl else None
+        self._executor = self._open_executor(spec, (far or self._arena).memory)
         self._server = Server(
             *(spec, source.fingerprint, rows, credentials, limits, self._holdings),
-            *(self._arena, self._executor, self._waker, self.metrics),
+            *(self._arena, far, self._executor, self._waker, self.metrics),
         )
         self._export(limits)
         self._http = None

@@ -10,6 +10,7 @@ class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     KIND_UNSPECIFIED: _ClassVar[Kind]
     KIND_HELLO: _ClassVar[Kind]
     KIND_FORWARD: _ClassVar[Kind]
+    KIND_RELEASE: _ClassVar[Kind]
     KIND_OK: _ClassVar[Kind]
     KIND_WORKING: _ClassVar[Kind]
     KIND_INVALID: _ClassVar[Kind]
@@ -21,6 +22,7 @@ class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
 KIND_UNSPECIFIED: Kind
 KIND_HELLO: Kind
 KIND_FORWARD: Kind
+KIND_RELEASE: Kind
 KIND_OK: Kind
 KIND_WORKING: Kind
 KIND_INVALID: Kind

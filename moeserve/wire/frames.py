@@ -7,13 +7,13 @@ from google.protobuf.message import DecodeError, Message
 
 from moeserve.errors import Error, InvalidRequest
 from moeserve.spec.model import ModelSpec
-from moeserve.v1.frames_pb2 import KIND_OK, Header
+from moeserve.v1.frames_pb2 import KIND_FORWARD, KIND_OK, Header
 from moeserve.wire.status import MAX_MESSAGE_CHARACTERS, refusal_of
 
 VERSION = 1
 HEAD_BYTES = 64
 MAX_TOKENS = 512  # in one frame
-MAX_SMALL_BYTES = 16 << 10  # of any body that is not tensors
+MAX_SMALL_BYTES = 64 << 10  # of any body that is not tensors
 ALIGNMENT = 128
 HEARTBEAT = 0.1  # seconds between WORKING frames
 
@@ -58,6 +58,13 @@ def parse(kind: type[M], data: bytes) -> M:
 
 def small_frame(kind: int, body: bytes = b"") -> bytes:
     return pack(Header(kind=kind, size=len(body))) + body  # type: ignore[arg-type]
+
+
+# Decoding repeats the same few heads, and looking one up is far quicker than protobuf.
+@lru_cache(4096)
+def forward_head(size: int, layer: int, tokens: int, fp8: bool, caller: int, address: int) -> bytes:
+    fields = {"layer": layer, "tokens": tokens, "fp8": fp8, "caller": caller, "address": address}
+    return pack(Header(kind=KIND_FORWARD, size=size, **fields))  # type: ignore[arg-type]
 
 
 @lru_cache(MAX_TOKENS)

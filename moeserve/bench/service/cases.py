@@ -56,7 +56,7 @@ def latency(bench: Bench, sizes: list[int]) -> Iterator[Row]:
         grpc_port = echo.run(floors.serve_grpc_echo)
         for tokens in sizes:
             size, frontend = tokens * bench.spec.hidden * 2, bench.frontend(tokens)
-            row = {"case": "latency", "tokens": tokens}
+            row: Row = {"case": "latency", "tokens": tokens}
             row |= _spread(caller.run(frontend.alone, seconds))
             port = echo.run(floors.serve_socket_echo, size)
             row["socket_us"] = caller.run(floors.socket_echo_us, port, size, seconds / 2)
@@ -91,7 +91,7 @@ def pooling(bench: Bench, counts: list[int], peer_us: dict[int, float]) -> Itera
         samples = _together([(bench.frontend(DECODE_TOKENS), ATTENTION)] * count, bench.seconds)
         calls = [len(each) for each in samples]
         rate = sum(calls) * DECODE_TOKENS / bench.seconds
-        row = {"case": "pooling", "frontends": count, "tokens_per_s": rate}
+        row: Row = {"case": "pooling", "frontends": count, "tokens_per_s": rate}
         row |= _spread([sample for each in samples for sample in each])
         row["slowest_over_mean"] = min(calls) / np.mean(calls)
         if before and bench.own:
@@ -112,7 +112,7 @@ def prefill(bench: Bench, tokens: int) -> Iterator[Row]:
         decoder = bench.frontend(decoded), ATTENTION
         (alone,) = _together([decoder], bench.seconds / 2)
         beside, prefills = _together([decoder, (bench.frontend(tokens), 0.0)], bench.seconds)
-        row = {"case": "prefill", "tokens": decoded, "alone_us": np.median(alone)}
+        row: Row = {"case": "prefill", "tokens": decoded, "alone_us": np.median(alone)}
         row |= _spread(beside, "beside_")
         row["p99_over_alone"] = row["beside_p99_us"] / row["alone_us"]
         yield row | {"prefill_tokens": tokens, "prefill_us": np.median(prefills)}
@@ -133,7 +133,7 @@ def _wire_us(
 def fanout(spec: ModelSpec, shards: int, seconds: float) -> Iterator[Row]:
     """Shards that answer at once, so that only dispatch, sockets and combine are left."""
     one, many = (_wire_us(spec, n, [DECODE_TOKENS], Credentials(), seconds)[0] for n in (1, shards))
-    row = {"case": "fanout", "shards": shards, "tokens": DECODE_TOKENS}
+    row: Row = {"case": "fanout", "shards": shards, "tokens": DECODE_TOKENS}
     yield row | {"us": many, "one_shard_us": one, "over_one_shard": many / one}
 
 
@@ -144,7 +144,7 @@ def wire(shards: int, sizes: list[int], seconds: float) -> Iterator[Row]:
     with TemporaryDirectory(prefix="moeserve-") as folder:
         secure = _wire_us(spec, shards, sizes, _self_signed(Path(folder)), seconds)
     for tokens, us, tls_us in zip(sizes, plain, secure, strict=True):
-        row = {"case": "wire", "hidden": spec.hidden, "shards": shards, "tokens": tokens}
+        row: Row = {"case": "wire", "hidden": spec.hidden, "shards": shards, "tokens": tokens}
         yield row | {"us": us, "tls_us": tls_us}
 
 

@@ -30,7 +30,8 @@ class Frontend:
     def among_others(self, start: float, seconds: float, pause: float) -> list[float]:
         """Each call's µs, from wall time `start` on. It is running well before then."""
         with self._connect() as client:
-            step, samples = self._walker(client), []
+            step = self._walker(client)
+            samples: list[float] = []
             shift = time.time() - time.perf_counter()
             start, end = start - shift, start + seconds - shift
             while (before := time.perf_counter()) < end or not samples:

@@ -17,7 +17,7 @@ def plot(rows: Iterable[Row], path: Path) -> None:
         axes.plot([row[key] for row in points], rates, "o-", label=label)
     for row, rate in zip(points, rates, strict=True):
         place = {"xytext": (-5, 5), "textcoords": "offset points", "ha": "right"}
-        axes.annotate(str(row["frontends"]), (row["us"], rate), **place)  # type: ignore[arg-type]
+        axes.annotate(str(row["frontends"]), (row["us"], rate), **place)
     if apart := points[0].get("vllm_apart_tokens_per_s"):
         axes.axhline(apart / 1000, color="grey", ls="--", label="vLLM's layer, once per frontend")
     axes.set(xlabel="µs per call (labels: frontends)", ylabel="thousand tokens/s through a layer")
