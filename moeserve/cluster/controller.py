@@ -14,7 +14,6 @@ from moeserve.cluster.fleet import Fleet
 from moeserve.cluster.job import Job, View
 from moeserve.cluster.member import Member
 from moeserve.errors import Error, InvalidRequest, Unavailable
-from moeserve.spec.balancing import imbalance
 from moeserve.spec.settings import check_shard_count
 
 logger = logging.getLogger(__name__)
@@ -70,17 +69,10 @@ class Controller:
             await self._meet_settings()
         return {"shards": shards, "moved": moved}
 
-    async def rebalance(self) -> dict[str, Any]:
-        fleet = self._fleet
+    async def rebalance(self) -> dict[str, float]:
         self._check_started()
         async with self._changing("rebalancing"):
-            before = self._imbalance()
-            moved = await fleet.rebalance()
-            result = {"moved": moved, "before": before, "after": self._imbalance()}
-            if moved:
-                for counts in fleet.load.values():
-                    counts[:] = 0
-        return result
+            return await self._fleet.rebalance()
 
     async def problem(self) -> Error | None:
         """What stands between the pool and its settings."""
@@ -90,6 +82,7 @@ class Controller:
         return self._error
 
     async def status(self) -> dict[str, Any]:
+        await self._adopted.wait()
         fleet, settings = self._fleet, self._fleet.job.settings
         problem = await self.problem()
         shards = [self._describe(member) for _, member in sorted(fleet.members.items())]
@@ -182,10 +175,6 @@ class Controller:
     def _check_started(self) -> None:
         if not self._fleet.placement.shards:
             raise Unavailable("the pool is still starting")
-
-    def _imbalance(self) -> float:
-        fleet = self._fleet
-        return round(imbalance(fleet.spec, fleet.sites, fleet.placement, fleet.load), 3)
 
     def _version(self) -> str | None:
         return self._fleet.view.version if self._fleet.view else None

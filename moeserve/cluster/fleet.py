@@ -17,7 +17,7 @@ from moeserve.cluster.job import Experts, Job, Order, View
 from moeserve.cluster.member import PREFIX, Member
 from moeserve.cluster.runtime import actor_names, unplaceable
 from moeserve.errors import Unavailable
-from moeserve.spec.balancing import rebalance
+from moeserve.spec.balancing import imbalance, rebalance
 from moeserve.spec.capacity import fit
 from moeserve.spec.holdings import Site
 from moeserve.spec.placement import Placement, ShardPlan, split_rows
@@ -105,12 +105,20 @@ class Fleet:
         finally:
             await self._dismiss_unplaced()
 
-    async def rebalance(self) -> int:
+    async def rebalance(self) -> dict[str, float]:
+        """Returns the slices loaded, and the imbalance before and after, under the same load."""
+        spec, sites, current = self.spec, self.sites, self.placement
         load = {layer: counts.copy() for layer, counts in self.load.items()}
-        target = await asyncio.to_thread(
-            rebalance, self.spec, self.sites, self.job.settings.copies, self.placement, load
-        )
-        return await self._move(target)
+        copies = self.job.settings.copies
+        target = await asyncio.to_thread(rebalance, spec, sites, copies, current, load)
+        before, after = [
+            round(await asyncio.to_thread(imbalance, spec, sites, placement, load), 3)
+            for placement in (current, target)
+        ]
+        if moved := await self._move(target):
+            for counts in self.load.values():
+                counts[:] = 0
+        return {"moved": moved, "before": before, "after": after}
 
     async def disband(self) -> None:
         await asyncio.gather(*(member.remove() for member in self.members.values()))

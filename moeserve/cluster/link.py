@@ -1,5 +1,6 @@
 """A router's connection to its pool's controller."""
 
+import logging
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,6 +13,8 @@ from moeserve.cluster.controller import WATCH_S
 from moeserve.cluster.job import CONTROLLER, View
 from moeserve.errors import Error, Unavailable
 from moeserve.wire.topology import Topology
+
+logger = logging.getLogger(__name__)
 
 ANSWER_S = 5.0  # a controller that takes longer is treated as away
 _STATUS_S = 2.0
@@ -38,6 +41,7 @@ class Link:
         self._controller: Any = None
         self._status: dict[str, Any] = {"ready": False, "shards": []}
         self._endpoints: dict[int, str] = {}
+        self._down: set[int] = set()
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -83,5 +87,10 @@ class Link:
 
     def _complete(self, view: View) -> Topology:
         known = {shard: at for shard, at in self._endpoints.items() if shard in view.unheard}
-        self._endpoints = known | dict(view.topology.endpoints)
+        before, self._endpoints = self._endpoints, known | dict(view.topology.endpoints)
+        placed = {plan.shard for plan in view.topology.placement.shards}
+        down = (self._down | before.keys()) & (placed - self._endpoints.keys())
+        for shard in sorted(down ^ (self._down & placed)):
+            logger.warning("shard %d is %s", shard, "down" if shard in down else "back")
+        self._down = down
         return replace(view.topology, endpoints=self._endpoints)

@@ -69,8 +69,8 @@ def test_with_one_copy_calls_wait_for_a_lost_shards_replacement(
         try:
             with pytest.raises(moeserve.Error, match="shard 1"):
                 hasty.forward(case.layer, *case.inputs, timeout=2)
-            status = wait_for(lambda: not (status := admin.status())["ready"] and status)
-            assert status["uncovered"] == victim["experts"]
+            assert wait_for(lambda: admin.status()["uncovered"]) == victim["experts"]
+            assert not admin.status()["ready"]
         finally:
             (gates / "hold").unlink()
         replaced = wait_until_well(service, without=victim["pid"])["shards"][1]
@@ -93,18 +93,16 @@ def test_a_new_controller_adopts_the_shards_while_traffic_goes_on(service, traff
     assert (pids(service), placement(service)) == before
 
 
-def move_hot_experts(client, admin, model, turn):
-    """Load two of one shard's experts, so that a rebalance has to act."""
-    held = admin.status()["shards"][turn % 2]["experts"]["1"]
-    others = admin.status()["shards"][1 - turn % 2]["experts"]["1"]
-    hidden, ids, weights = (tensor[:1].repeat(4096, 1) for tensor in model.inputs)
-    ids[:] = ids.new_tensor([expert for expert in held if expert not in others][:2])
-
-    def moved():
-        client.forward(1, hidden, ids, weights)
-        return (result := admin.rebalance())["moved"] and result
-
-    return wait_for(moved)
+def heat(client, service, case, shard):
+    """Load two experts that only `shard` holds, and wait until the controller knows."""
+    shards, tokens = service.status()["shards"], 2048
+    hidden, ids, weights = (tensor[:1].repeat(tokens, 1) for tensor in case.inputs)
+    for layer, held in shards[shard]["experts"].items():
+        alone = [expert for expert in held if expert not in shards[1 - shard]["experts"][layer]]
+        client.forward(int(layer), hidden, ids.copy_(ids.new_tensor(alone[:2])), weights)
+    wait_for(
+        lambda: service.status()["shards"][shard]["tokens"] >= shards[shard]["tokens"] + 2 * tokens
+    )
 
 
 def test_replies_stay_the_same_through_20_moves(service, admin, traffic_model):
@@ -113,7 +111,8 @@ def test_replies_stay_the_same_through_20_moves(service, admin, traffic_model):
         first = client.forward(case.layer, *case.inputs)
         for turn in range(20):
             before = placement(service)
-            result = move_hot_experts(client, admin, case, turn)
+            heat(client, service, case, turn % 2)
+            result = admin.rebalance()
             assert result["after"] < result["before"]
             assert placement(service) != before
             assert relative_error(client.forward(case.layer, *case.inputs), first) < 0.025
@@ -123,8 +122,9 @@ def test_a_move_that_fails_halfway_changes_nothing(service, admin, traffic_model
     before, case = (pids(service), placement(service)), make_cases(traffic_model, 0)[5]
     (gates / "fail").touch()
     with traffic(service.address, traffic_model), moeserve.Client(service.address) as client:
+        heat(client, service, case, 0)
         with pytest.raises(moeserve.Error, match=r"shard \d: the disk has gone"):
-            move_hot_experts(client, admin, case, 0)
+            admin.rebalance()
         with pytest.raises(moeserve.Error, match=r"shard \d: the disk has gone"):
             admin.scale(1)
     assert (pids(service), placement(service)) == before

@@ -39,6 +39,7 @@ def test_a_trained_layer_meets_the_contract_through_the_router_with_tp_2(recorde
         moeserve.Client(service.address, route="router") as client,
     ):
         shards = service.status()["shards"]
+        assert client.spec.format == quant
         assert [shard["device"].partition(":")[0] for shard in shards] == [device] * 2
         assert sorted(shard["rows"] for shard in shards) == [[0, 256], [256, 512]]
         for rows in (slice(100, 101), slice(100, 108), slice(100, 228), slice(None)):
