@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from moeserve.checkpoint.index import TensorIndex
 from moeserve.errors import CheckpointError
@@ -67,35 +68,36 @@ def expert_names(
     index: TensorIndex, spec: ModelSpec, layer: int, experts: Sequence[int]
 ) -> tuple[Names, Names, Names]:
     """Gate, up and down. `spec` describes the checkpoint as stored."""
-    family, format = FAMILIES[spec.family], spec.layers[layer].format
-    containers = [f"{prefix}layers.{layer}.{family.container}" for prefix in PREFIXES]
-    for container in containers:
-        gate_up, down = (f"{container}.{stack}" for stack in family.stacks)
-        if any(find_suffix(index, stack, VALUES) is not None for stack in (gate_up, down)):
-            both = module_names(index, [gate_up], format, stacked=True)
-            return both, both, module_names(index, [down], format, stacked=True)
-        if any(find_suffix(index, f"{container}.0.{name}", VALUES) for name in family.projections):
-            surplus = f"{container}.{spec.experts}.{family.projections[0]}"
-            if find_suffix(index, surplus, VALUES):
-                raise CheckpointError(
-                    f"the checkpoint has {surplus}, but its config says {spec.experts} experts"
-                )
-            gates, ups, downs = (
-                module_names(index, [f"{container}.{e}.{name}" for e in experts], format)
-                for name in family.projections
+    format, spellings = spec.layers[layer].format, FAMILIES[spec.family].spellings()
+    for prefix, spelling in product(PREFIXES, spellings):
+        modules = [f"{prefix}layers.{layer}.{name}" for name in spelling]
+        if not any(_stored(index, module.format(0)) for module in modules):
+            continue
+        stacked = "{}" not in spelling[0]
+        if not stacked and _stored(index, surplus := modules[0].format(spec.experts)):
+            raise CheckpointError(
+                f"the checkpoint has {surplus}, but its config says {spec.experts} experts"
             )
-            return gates, ups, downs
+        gate, up, down = (
+            module_names(
+                index, [module] if stacked else [*map(module.format, experts)], format, stacked
+            )
+            for module in modules
+        )
+        return gate, up, down
     raise CheckpointError(
-        f"the checkpoint has no experts for layer {layer}: neither"
-        f" {containers[0]}.0.{family.projections[0]}.weight nor {containers[0]}.{family.stacks[0]}"
+        f"the checkpoint has no experts for layer {layer} under a name that is known, such as"
+        f" model.layers.{layer}.{spellings[0][0].format(0)}.weight"
     )
+
+
+def _stored(index: TensorIndex, module: str) -> bool:
+    return find_suffix(index, module, VALUES) is not None
 
 
 def is_routed_expert(spec: ModelSpec, tensor: str) -> bool:
     """In any layer, multi-token-prediction ones too."""
-    family = FAMILIES[spec.family]
-    _, found, rest = tensor.partition(f".{family.container}.")
-    return bool(found) and (rest[:1].isdigit() or rest.startswith(family.stacks))
+    return any(f".{part}." in tensor for part in ("experts", *(FAMILIES[spec.family].stacks or ())))
 
 
 def quantized_modules(tensors: Sequence[str]) -> list[str]:

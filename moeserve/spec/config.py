@@ -1,6 +1,7 @@
 """A model's config.json, read as a description of its experts."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 
 from moeserve.errors import CheckpointError
@@ -106,15 +107,26 @@ def _moe_layers(text: Config, family: Family) -> list[int]:
 
 def _scheme(quantization: Quantization, family: Family, layer: int) -> Scheme:
     """That of expert 0. The others are checked against it when their tensors are read."""
-    container = f"model.layers.{layer}.{family.container}"
-    schemes = {name: quantization(f"{container}.0.{name}") for name in family.projections}
-    if len(set(schemes.values())) > 1:
-        shown = ", ".join(f"{name} is {scheme.format}" for name, scheme in schemes.items())
+
+    def of(name: str) -> Scheme:
+        return quantization(f"model.layers.{layer}.{name.format(0)}")
+
+    spellings = family.spellings()
+    own = {name.format(0): of(name) for name in spellings[0]}
+    if len(set(own.values())) > 1:
+        shown = ", ".join(f"{name} is {scheme.format}" for name, scheme in own.items())
         raise CheckpointError(
             f"the projections of layer {layer}'s experts are quantized differently ({shown});"
             " they must share one scheme"
         )
-    return schemes.popitem()[1]
+    # The config does not say which spelling the files use. But if it treats one's three names
+    # unlike any other name in their place, it was written for that one.
+    for names in spellings:
+        with suppress(CheckpointError):  # a module that may not exist is no reason to refuse
+            scheme, *others = set(map(of, names))
+            if not others and scheme != of(names[0].rpartition(".")[0] + ".?"):
+                return scheme
+    return own.popitem()[1]
 
 
 def _activation(text: Config, family: Family) -> Activation:

@@ -8,6 +8,8 @@ from moeserve.spec.model import Activation
 # as `mtp.` or a vision tower, is not the decoder.
 PREFIXES = ("model.", "model.language_model.", "language_model.model.", "language_model.", "")
 
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+STACKS = ("gate_up_proj", "down_proj")
 SWIGLU_OAI = Activation(limit=7.0, alpha=1.702, up_offset=1.0)
 
 
@@ -16,12 +18,27 @@ class Family:
     intermediate_key: str = "moe_intermediate_size"
     dense_layers: int = 0  # leading layers without experts, where the config does not say
     container: str = "mlp.experts"  # follows `layers.N.`
-    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # follow `.E.`
-    stacks: tuple[str, str] = ("gate_up_proj", "down_proj")  # the names when experts are stacked
+    projections: tuple[str, str, str] = PROJECTIONS  # follow the container and an expert's number
+    stacks: tuple[str, str] | None = None  # gate-up and down, if not the container's `STACKS`
     interleaved: bool = False  # a stack alternates gate and up rows; otherwise gate comes first
     activation: Activation | None = None  # for families whose `hidden_act` is not what they run
     bias: bool = False
     weight_on_input: bool = False
+
+    def spellings(self) -> list[tuple[str, ...]]:
+        """What may follow `layers.N.` for gate, up and down, with `{}` for an expert's number.
+
+        A name without `{}` stacks all experts. The family's own names come first; tools that
+        go through transformers save its common ones instead.
+        """
+        found: list[tuple[str, ...]] = []
+        if self.stacks:
+            found.append((self.stacks[0], *self.stacks))
+        for container in (self.container, Family.container):
+            for names in (self.projections, PROJECTIONS):
+                found.append(tuple(f"{container}.{{}}.{name}" for name in names))
+            found.append(tuple(f"{container}.{name}" for name in (STACKS[0], *STACKS)))
+        return list(dict.fromkeys(found))
 
 
 _QWEN = Family()
@@ -29,7 +46,11 @@ _DEEPSEEK = Family(dense_layers=3)
 _OLMOE = Family("intermediate_size")
 _MIXTRAL = replace(_OLMOE, container="block_sparse_moe.experts", projections=("w1", "w3", "w2"))
 _MINIMAX_M3 = replace(_MIXTRAL, activation=SWIGLU_OAI)
-_GRANITE = replace(_OLMOE, container="block_sparse_moe", stacks=("input_linear", "output_linear"))
+_GRANITE = replace(
+    _OLMOE,
+    container="block_sparse_moe.experts",
+    stacks=("block_sparse_moe.input_linear", "block_sparse_moe.output_linear"),
+)
 
 # By `model_type`, without the `_text` that a multimodal model's language part adds.
 FAMILIES = {
