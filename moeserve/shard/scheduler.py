@@ -1,9 +1,9 @@
 """Which requests share the next pass.
 
 A pass costs about the same for 32 tokens as for 256, but only requests for one layer can share it.
-Decoding frontends walk through the layers in order, so serving the lowest layer first lets those
-that are behind catch up with the others, and then they stay together. They are kept in just enough
-groups to occupy the device: while one group computes, the other is away doing attention.
+Decoding frontends walk through the layers in order, so one that is held for a few milliseconds is
+reached by those behind it, and from then on they stay together. They are kept in just enough equal
+groups to occupy the device: while one group computes, another is away doing attention.
 
 The clock is an argument, so all of this runs in tests without a device or a socket.
 """
@@ -18,6 +18,8 @@ from moeserve.shard.request import BULK_TOKENS, Request
 MAX_PASS_TOKENS = 2048
 MAX_PASS_REQUESTS = 32
 MAX_WAIT = 0.05  # seconds; a request this old goes next, in step or not
+# 1 + turnaround / pass groups keep the device busy. One too few costs less than one too many.
+_GROUPS_BIAS = 1.35
 _STREAK = 3  # layers in order, after which a frontend counts as walking
 _FORGET = 0.25  # seconds without a request
 
@@ -40,12 +42,12 @@ class Scheduler:
     def __init__(self, layers: Iterable[int]) -> None:
         order = sorted(layers)
         self._after = dict(zip(order, order[1:] + order[:1], strict=True))
+        self._ring = order[-1] - order[0] + 1
         self._queues: dict[int, list[Request]] = {}  # by layer, oldest first, never empty
         self._bulk: deque[Request] = deque()
         self._frontends: dict[int, _Frontend] = {}  # by caller; those that send small requests
         self._pass = 0.0  # seconds, on average
         self._turnaround = 0.0  # over all walking frontends
-        self._free_since = 0.0
         self._bulk_is_next = False
         self._next_sweep = 0.0
         self.queued = 0
@@ -98,7 +100,6 @@ class Scheduler:
         return batch
 
     def finished(self, batch: list[Request], started: float, now: float) -> None:
-        self._free_since = now
         if batch[0].tokens >= BULK_TOKENS:
             return
         self._pass = _average(self._pass, now - started)
@@ -134,9 +135,8 @@ class Scheduler:
         if len(self._frontends) == 1 or now - oldest.arrived >= MAX_WAIT:
             return self._pop(oldest.layer, MAX_PASS_REQUESTS)
 
-        # Who is due back at which layer, and until when it is worth waiting for them.
+        # Who is due back at which layer, soon enough to be waited for.
         members = {layer: len(queue) for layer, queue in queues.items()}
-        awaited: dict[int, float] = {}
         for frontend in self._frontends.values():
             if frontend.streak < _STREAK:
                 if frontend.open:  # nobody can be said to be behind it
@@ -147,23 +147,26 @@ class Scheduler:
                     layer = frontend.next_layer
                     members[layer] = members.get(layer, 0) + 1
                     self.wake_at = min(self.wake_at, late)
-                    if frontend.left + frontend.turnaround < now + self._pass:
-                        awaited[layer] = max(awaited.get(layer, 0.0), late)
 
-        groups = int(1.35 + self._turnaround / max(self._pass, 1e-6))
+        groups = int(_GROUPS_BIAS + self._turnaround / max(self._pass, 1e-6))
         size = min(-(-sum(members.values()) // groups), MAX_PASS_REQUESTS)
+        held = self._held(members, groups, size) if len(members) > 1 else ()
         self.wake_at = min(self.wake_at, oldest.arrived + MAX_WAIT)
-        for layer in sorted(members):
-            if queue := queues.get(layer):
-                # Waiting longer than a pass takes would cost more than serving latecomers apart.
-                until = max(self._free_since, queue[0].arrived) + self._pass
-                if len(queue) >= size or now >= min(until, awaited.get(layer, 0.0)):
-                    return self._pop(layer, size)
-                self.wake_at = min(self.wake_at, until)
-            groups -= -(-members[layer] // size)
-            if groups <= 0:  # those further on wait for the groups behind to reach them
-                break
+        for layer in sorted(queues, key=lambda layer: queues[layer][0].arrived):
+            queue = queues[layer]
+            if layer not in held and len(queue) >= min(size, members[layer]):
+                return self._pop(layer, size)
         return []
+
+    def _held(self, members: dict[int, int], groups: int, size: int) -> list[int]:
+        """The layers whose small groups wait for the small groups behind to reach them."""
+        small = sorted([layer for layer, count in members.items() if count % size])
+        running = max(groups - sum([count // size for count in members.values()]), 1)
+        if len(small) <= running:
+            return []
+        # The layers form a ring. The hindmost group is the one with the widest gap behind it.
+        last = max(range(len(small)), key=lambda i: (small[i] - small[i - 1]) % self._ring)
+        return [layer for layer in (small[last:] + small[:last])[running:] if members[layer] < size]
 
     def _pop(self, layer: int, limit: int) -> list[Request]:
         queue = self._queues.pop(layer)
