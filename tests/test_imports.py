@@ -14,11 +14,11 @@ PACKAGE = Path(moeserve.__file__).parent
 ORDER = [
     "errors",
     "spec",
-    "metrics",
     "kernels",
     "checkpoint",
     "v1",
     "wire",
+    "metrics",
     "shard",
     "router",
     "cluster",

@@ -10,6 +10,7 @@ from moeserve.cli import (
     admin,
     bench_chaos,
     bench_loading,
+    bench_ray_serve,
     bench_service,
     eval,
     generate,
@@ -43,6 +44,7 @@ app.add_typer(bench, name="bench")
 bench.command("service")(bench_service.command)
 bench.command("loading")(bench_loading.command)
 bench.command("chaos")(bench_chaos.command)
+bench.command("ray-serve")(bench_ray_serve.command)
 
 
 def _print_version(asked: bool) -> None:

@@ -44,7 +44,7 @@ class Replica:
         self._settings = settings
         self._application = serve.get_replica_context().app_name
         if settings.port:
-            self._cleanup.enter_context(_claim(settings, self._application))
+            self._cleanup.enter_context(claim(settings.port, self._application))
         self._router = Router(settings, credentials_for(settings), share_port=True)
         self._cleanup.callback(self._router.stop)
 
@@ -53,11 +53,16 @@ class Replica:
 
         Only the first call waits for shards, since Serve sends a replica nothing meanwhile.
         """
-        if not isinstance(config, Mapping) or set(config) != {"shards"}:
-            raise InvalidRequest(
-                f"user_config is {config!r}; it takes only shards, and other settings go in args"
-            )
-        self._settings = replace(self._settings, shards=config["shards"])
+        try:
+            self._settings = _configured(self._settings, config)
+        except InvalidRequest as error:
+            if not self._started:
+                raise
+            # Serve would answer an exception by stopping a router that works.
+            self._router.link.refusal = f"user_config was refused: {error}"
+            logger.error(self._router.link.refusal)
+            return
+        self._router.link.refusal = None
         namespace = await asyncio.to_thread(_tell_pool, "resize", self._settings.shards)
         if not self._started:
             self._router.follow(namespace)
@@ -138,13 +143,21 @@ class Replica:
                 _tell_pool("start", self._settings.shards)
 
 
+def _configured(settings: Settings, config: Any) -> Settings:
+    if not isinstance(config, Mapping) or set(config) != {"shards"}:
+        raise InvalidRequest(
+            f"user_config is {config!r}; it takes only shards, and other settings go in args"
+        )
+    return replace(settings, shards=config["shards"])
+
+
 def _tell_pool(method: str, *args: Any) -> Any:
     return call(serve.get_deployment_actor(POOL), method, *args, timeout=_POOL_S)
 
 
-def _claim(settings: Settings, application: str) -> IO[str]:
+def claim(port: int, application: str) -> IO[str]:
     """Replicas on one machine share the port. The kernel would let any other application in too."""
-    name = f"moeserve-{os.getuid()}-{settings.port}.lock"
+    name = f"moeserve-{os.getuid()}-{port}.lock"
     file = Path(tempfile.gettempdir(), name).open("a+")  # noqa: SIM115 - open means claimed
     with suppress(BlockingIOError):
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -156,6 +169,6 @@ def _claim(settings: Settings, application: str) -> IO[str]:
     if (owner := file.read()) != application:
         file.close()
         raise InvalidRequest(
-            f"port {settings.port} is in use by the application {owner}; choose another port"
+            f"port {port} is in use by the application {owner}; choose another port"
         )
     return file

@@ -90,6 +90,16 @@ def test_bad_args_are_refused_before_anything_starts(args, message, model):
         settings_of({"model": model.folder} | args)
 
 
+def test_only_replicas_of_one_application_share_a_port():
+    from moeserve.cluster.replica import claim
+
+    port = free_port()
+    refused = pytest.raises(moeserve.InvalidRequest, match="in use by the application first")
+    with claim(port, "first"), claim(port, "first"), refused:
+        claim(port, "second")
+    claim(port, "second").close()
+
+
 @dataclass
 class Deployed:
     dashboard: Dashboard
@@ -196,14 +206,14 @@ def test_a_reloading_shard_makes_the_router_unready_but_never_restarts_it(deploy
 
 
 @pytest.mark.slow
-def test_another_application_cannot_take_a_share_of_the_port(deployed):
-    config = deployed.edited()
-    (ours,) = config["applications"]
-    router = ours["deployments"][0] | {"max_constructor_retry_count": 1}
-    other = ours | {"name": "other", "route_prefix": "/other", "deployments": [router]}
-    deployed.dashboard.deploy(config | {"applications": [ours, other]})
-    wait_for(lambda: deployed.dashboard.application("other")["status"] == "DEPLOY_FAILED")
-    assert "in use by the application moeserve" in str(deployed.dashboard.application("other"))
+def test_a_mistyped_shard_count_is_reported_and_the_pool_keeps_serving(deployed, model):
+    routers = deployed.dashboard.routers().keys()
+    deployed.dashboard.deploy(deployed.edited(shards="too"))
+    assert "--shards is 'too'" in wait_for(lambda: deployed.status()["error"])
+    check_answers(deployed.address, model)
+    deployed.dashboard.deploy(deployed.edited(shards="2"))
+    wait_for(lambda: not deployed.status()["error"])
+    assert deployed.dashboard.wait_for_routers(1).keys() == routers
 
 
 @pytest.mark.slow

@@ -1,8 +1,10 @@
 """What the chart renders. tests/deploy/test_install.py gives it to an API server."""
 
 import copy
+import json
 import tomllib
 from base64 import b64decode
+from collections import defaultdict
 
 import pytest
 from ray.autoscaler._private.kuberay.autoscaling_config import (
@@ -10,6 +12,9 @@ from ray.autoscaler._private.kuberay.autoscaling_config import (
 )
 from ray.serve.schema import ServeDeploySchema
 
+from moeserve.checkpoint.source import Checkpoint
+from moeserve.spec.capacity import Device, fit
+from moeserve.spec.placement import Placement, split_rows
 from moeserve.spec.settings import PORT_RANGE, QUANTS, Settings
 from tests.deploy.chart import CHART, EXAMPLES, ROOT, Refused, Release
 
@@ -76,6 +81,45 @@ def test_an_example_is_valid_for_serve_and_only_the_trial_runs_on_cpus(example):
     gpus = release.container("shard")["resources"]["limits"].get("nvidia.com/gpu")
     assert (settings.device, gpus) == (("cpu", None) if "trial" in example.stem else ("cuda", 1))
     assert release.groups["shard"]["replicas"] == settings.shards
+
+
+@pytest.mark.parametrize(
+    ("example", "config", "changes", "gigabytes"),
+    [
+        ("qwen3-30b", "Qwen3-30B-A3B-FP8", {}, 48),
+        (
+            "qwen3-235b",
+            "Qwen3-30B-A3B-FP8",
+            {"hidden_size": 4096, "moe_intermediate_size": 1536, "num_hidden_layers": 94},
+            80,
+        ),
+        ("deepseek-v3", "DeepSeek-V3", {}, 141),
+        ("minimax-m3", "MiniMax-M3-MXFP8", {}, 80),
+    ],
+)
+def test_an_example_fits_its_gpus_with_copies_on_different_nodes(
+    example, config, changes, gigabytes, test_data, tmp_path
+):
+    values = json.loads((test_data / f"configs/{config}.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(values | changes))
+    spec = Checkpoint.open(tmp_path).spec
+    release = Release(CHART / f"examples/{example}.yaml", **QUICK)
+    settings = Settings.parse(release.settings)
+    per_node = release.pods["shard"]["spec"]["topologySpreadConstraints"][0]["maxSkew"]
+    devices = {
+        n: Device(f"pod-{n}", f"pod-{n}", f"node-{n // per_node}", "cuda:0", gigabytes * 10**9)
+        for n in range(settings.shards)
+    }
+    empty = Placement(split_rows(spec.intermediate, settings.tp), ())
+    _, placement = fit(spec, settings, empty, [], devices)
+
+    machines = defaultdict(set)
+    for plan in placement.shards:
+        for layer, experts in plan.experts.items():
+            for expert in experts:
+                machines[layer, expert].add(devices[plan.shard].machine)
+    assert len(machines) == len(spec.layers) * spec.experts
+    assert {len(found) for found in machines.values()} == {settings.copies}
 
 
 def test_the_chart_and_the_image_name_the_same_versions_and_formats_as_the_package(default):
