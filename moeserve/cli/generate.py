@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from moeserve.cli import frontend as shared
+from moeserve.errors import InvalidRequest
 
 
 def command(
@@ -12,7 +13,7 @@ def command(
     prompt: Annotated[str, Argument(help="The question, or with --no-chat the text to continue.")],
     connect: shared.Connect = None,
     max_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 256,
-    temperature: Annotated[float, Option(min=0, help="0 takes the likeliest token.")] = 0.0,
+    temperature: Annotated[float, Option(help="0 takes the likeliest token.")] = 0.0,
     chat: Annotated[bool, Option(help="Use the model's chat template, if it has one.")] = True,
     route: shared.Route = "auto",
     quant: shared.Quant = None,
@@ -21,6 +22,8 @@ def command(
     revision: shared.Revision = None,
 ) -> None:
     """Stream a model's answer, with its experts in the service."""
+    if temperature and not 1e-4 <= temperature <= 100:
+        raise InvalidRequest(f"--temperature is {temperature}; use 0, or from 0.0001 to 100")
     checkpoint = shared.open_checkpoint(model, revision)
     from moeserve.frontends.transformers import text
 

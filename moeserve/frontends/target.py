@@ -1,11 +1,21 @@
 """The pool that a frontend uses, and the model that it must hold."""
 
+import logging
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
+
+import grpc
 
 from moeserve.client import Client
+from moeserve.errors import StillUnavailable
+from moeserve.router.remote import Routers
+from moeserve.wire.credentials import Credentials
+
+log = logging.getLogger(__name__)
 
 TIMEOUT = 600.0  # seconds that a call waits: a large model's shard takes minutes to restart
-CONNECT_TIMEOUT = 20.0  # at start-up, a wrong address is likelier than a restart
+CONNECT_TIMEOUT = 20.0  # seconds until an address where nothing listens counts as a mistake
 
 
 @dataclass(frozen=True)
@@ -18,12 +28,23 @@ class Target:
     timeout: float = TIMEOUT
 
     def connect(self, token: str | None = None) -> Client:
-        client = Client(
-            self.address,
-            route=self.route,
-            token=token,
-            fingerprint=self.fingerprint,
-            timeout=min(self.timeout, CONNECT_TIMEOUT),
-        )
+        """A service that answers but is still loading gets the whole timeout."""
+        attempt = partial(Client, self.address, self.route, token, fingerprint=self.fingerprint)
+        try:
+            client = attempt(timeout=min(self.timeout, CONNECT_TIMEOUT))
+        except StillUnavailable as error:
+            if self.timeout <= CONNECT_TIMEOUT or not _listening(self.address):
+                raise
+            log.warning("moeserve: waiting up to %g s for the pool: %s", self.timeout, error)
+            client = attempt(timeout=self.timeout)
         client.timeout = self.timeout
         return client
+
+
+def _listening(address: str) -> bool:
+    with closing(Routers(address, Credentials.from_env(), None)) as routers:
+        for channel in routers.channels:
+            with suppress(grpc.FutureTimeoutError):
+                grpc.channel_ready_future(channel).result(timeout=2)
+                return True
+    return False

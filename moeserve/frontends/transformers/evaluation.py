@@ -1,6 +1,5 @@
 """How far the service moves a model's predictions from those of its own checkpoint."""
 
-import codecs
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,12 +16,6 @@ from moeserve.kernels.reference import exact_experts
 
 BATCH_TOKENS = 2560  # the reference reads every expert once per batch
 _CHARACTERS_PER_TOKEN = 64  # an upper bound, so that a huge file is not read to its end
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
 
 
 @dataclass(frozen=True)
@@ -35,19 +28,17 @@ class Quality:
 
 
 def read_text(path: Path, tokens: int) -> str:
-    """Enough of the file for `tokens` tokens, whatever its byte order mark and line endings."""
+    """Enough of the file for `tokens` tokens."""
     try:
-        with path.open("rb") as file:
-            data = file.read(4 * _CHARACTERS_PER_TOKEN * tokens)
-        encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
-        text = codecs.getincrementaldecoder(encoding)().decode(data)
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_CHARACTERS_PER_TOKEN * tokens)
     except OSError as error:
         raise InvalidRequest(f"cannot read {path}: {error.strerror}") from error
     except UnicodeError as error:
-        raise InvalidRequest(f"{path} is not Unicode text; save it as UTF-8") from error
+        raise InvalidRequest(f"{path} is not UTF-8 text; save it as UTF-8") from error
     if "\0" in text:
         raise InvalidRequest(f"{path} holds NUL characters; save it as UTF-8 text")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
 
 
 def cut_batches(tokenizer: Any, text: str, window: int, tokens: int) -> list[Tensor]:

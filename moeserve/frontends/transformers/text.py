@@ -32,6 +32,8 @@ def context_length(checkpoint: Checkpoint) -> int:
 def encode_prompt(tokenizer: Any, prompt: str, chat: bool, limit: int) -> Any:
     if not prompt.strip():
         raise InvalidRequest("the prompt is empty")
+    if any("\ud800" <= character <= "\udfff" for character in prompt):
+        raise InvalidRequest("the prompt is not valid UTF-8")
     if chat and tokenizer.chat_template:
         inputs = tokenizer.apply_chat_template(
             [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"

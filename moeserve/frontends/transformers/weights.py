@@ -14,7 +14,7 @@ from moeserve.kernels.linear import QuantLinear
 
 
 class JoinedLinear(nn.Module):
-    """A layer that transformers fuses but the checkpoint quantized in parts, such as gate and up."""
+    """A layer that transformers fuses but the checkpoint quantized in parts: gate and up."""
 
     def __init__(self, parts: Sequence[nn.Module]) -> None:
         super().__init__()

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from vllm.engine.arg_utils import EngineArgs
+from vllm.logger import init_logger
 from vllm.lora.model_manager import LoRAModelManager
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
@@ -22,11 +23,12 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from moeserve.errors import InvalidRequest
 from moeserve.frontends.vllm import options
 from moeserve.frontends.vllm.method import PoolMethod
-from moeserve.frontends.vllm.worker import Worker, check_pool, logger
+from moeserve.frontends.vllm.worker import Worker, check_pool
 
-# Set while the pool's model is built. A draft model from other files keeps its own experts.
+logger = init_logger("vllm.moeserve")  # under vLLM's name, to be printed by its handlers
+
+# Set while the pool's model is built.
 _building: ContextVar[Worker | None] = ContextVar("moeserve", default=None)
-_workers: dict[str, Worker] = {}  # by model: the target and its prediction layers share one
 
 
 def create_engine_config(original: Callable, args: Any, *rest: Any, **named: Any) -> Any:
@@ -43,12 +45,9 @@ def create_engine_config(original: Callable, args: Any, *rest: Any, **named: Any
 def load_model(
     original: Callable, loader: Any, vllm_config: Any, model_config: Any, *rest: Any, **named: Any
 ) -> Any:
-    name = vllm_config.model_config.model
-    if model_config.model != name:
+    if model_config.runner_type == "draft":  # multi-token prediction too: its experts stay in vLLM
         return original(loader, vllm_config, model_config, *rest, **named)
-    if model_config is vllm_config.model_config and model_config.runner_type != "draft":
-        _workers[name] = Worker(vllm_config)
-    worker = loader.moeserve_worker = _workers[name]
+    worker = loader.moeserve_worker = Worker(vllm_config)
     outer = _building.set(worker)
     try:
         model = original(loader, vllm_config, model_config, *rest, **named)
@@ -68,11 +67,9 @@ def get_weights_iterator(original: Callable, loader: Any, source: Any) -> Iterat
 
 
 def get_quant_method(original: Callable, experts: Any, prefix: str, quant: Any, moe: Any) -> Any:
-    worker = _building.get()
-    layer = None if worker is None else worker.claim(prefix, experts)
-    if worker is None or layer is None:
+    if (worker := _building.get()) is None:
         return original(experts, prefix, quant, moe)
-    return PoolMethod(moe, layer, worker.exchange)
+    return PoolMethod(moe, worker.claim(prefix, experts), worker.exchange)
 
 
 def select_forward(original: Callable, runner: Any) -> Callable:

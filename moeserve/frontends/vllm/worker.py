@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from vllm.logger import init_logger
-
 from moeserve.checkpoint.naming import is_routed_expert
 from moeserve.checkpoint.source import Checkpoint
 from moeserve.client import Client
@@ -12,8 +10,6 @@ from moeserve.frontends.exchange import Exchange, HostExchange
 from moeserve.frontends.handoff.mailbox import Capacity
 from moeserve.frontends.layers import layer_of
 from moeserve.frontends.vllm import options
-
-logger = init_logger("vllm.moeserve")  # under vLLM's name, to be printed by its handlers
 
 
 def check_pool(model_config: Any) -> tuple[Checkpoint, Client]:
@@ -25,7 +21,6 @@ class Worker:
     def __init__(self, config: Any) -> None:
         self._checkpoint, client = check_pool(config.model_config)
         self._spec = client.spec
-        self._depth = config.model_config.hf_text_config.num_hidden_layers
         self._pipelined = config.parallel_config.pipeline_parallel_size > 1
         self._claimed: set[int] = set()
         self.exchange: Exchange
@@ -39,18 +34,16 @@ class Worker:
         else:
             self.exchange = HostExchange(client)
 
-    def claim(self, name: str, experts: Any) -> int | None:
-        """The pool's number for one of vLLM's expert layers, or None if vLLM must run it."""
+    def claim(self, name: str, experts: Any) -> int:
+        """The pool's number for one of vLLM's expert layers."""
         spec, moe, layer = self._spec, experts.moe_config, layer_of(name)
-        if layer is None or layer >= self._depth:
-            logger.info("moeserve: the pool does not serve %s, so vLLM runs it", name)
-            return None
+        if layer is None or layer not in spec.layers:
+            raise InvalidRequest(f"vLLM has experts at {name}, which the pool does not serve")
         if moe.is_lora_enabled:
             raise InvalidRequest(f"LoRA cannot reach {name}; take it out of --lora-target-modules")
         if experts.expert_map_manager.num_fused_shared_experts:
             raise InvalidRequest("shared experts cannot be fused with the pool's; turn that off")
         for what, theirs, ours in [
-            ("routed experts", True, layer in spec.layers),
             ("expert count", moe.num_experts, spec.experts),
             ("top-k", moe.experts_per_token, spec.top_k),
             ("hidden size", moe.hidden_dim, spec.hidden),

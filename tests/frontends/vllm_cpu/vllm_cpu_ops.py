@@ -30,9 +30,21 @@ def attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, 
         output[tokens] = (scores.softmax(-1)[..., :length] @ v).transpose(0, 1)
 
 
+def run_experts(self, output, hidden_states, w1, w2, topk_weights, topk_ids, **_):
+    """vLLM's own experts: plain SwiGLU, for multi-token prediction."""
+    gate, up = (w1[topk_ids] @ hidden_states[:, None, :, None]).chunk(2, dim=2)
+    outputs = (w2[topk_ids] @ (torch.nn.functional.silu(gate) * up)).squeeze(-1)
+    output.copy_((outputs * topk_weights[..., None]).sum(1))
+
+
 def register():
     from vllm import _cpu_ops
+    from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+    from vllm.model_executor.models import registry
 
+    registry._run_in_subprocess = lambda inspect: inspect()  # saves importing vLLM once more
+    CPUUnquantizedExperts.process_weights_after_loading = lambda *_: None
+    CPUUnquantizedExperts.apply = run_experts
     torch.ops._C.init_cpu_memory_env = lambda *_, **__: None
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda *_, **__: None
     _cpu_ops.cpu_attn_reshape_and_cache = write_cache

@@ -1,0 +1,1 @@
+"""Whole models with the pool, beside the same frontends without it."""
