@@ -2,16 +2,21 @@
 
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 
+import pytest
+
 from moeserve.checkpoint.source import Checkpoint
+from moeserve.kernels.reference import relative_error
 from moeserve.router.service import RouterService
 from moeserve.shard.shard import Shard
 from moeserve.spec.placement import Placement, ShardPlan, split_rows
 from moeserve.spec.scheme import Layout
 from moeserve.wire.credentials import Credentials
 from moeserve.wire.topology import Topology
+from tests import synthetic
 
 
 def round_robin(spec, shards, tp=1, copies=1):
@@ -28,12 +33,12 @@ class Pool:
 
     def __init__(
         self, source, shards=2, tp=1, copies=1, *, device="cpu", credentials=None, port=0,
-        router=None, **shard_options,
+        shard_port=0, router=None, **shard_options,
     ):  # fmt: skip
         self.source = source if hasattr(source, "spec") else Checkpoint.open(source)
         self.credentials = credentials or Credentials()
         self.placement = round_robin(self.source.spec, shards, tp, copies)
-        self._device, self._shard_options = device, shard_options
+        self._device, self._shard_options = device, shard_options | {"port": shard_port}
         self.shards, self.endpoints, self.services, self.admin_calls = {}, {}, [], []
         for plan in self.placement.shards:
             self.start_shard(plan.shard)
@@ -121,3 +126,53 @@ def eventually(condition, timeout=30):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.005)
+
+
+def assert_right(model, client, layer=0, tokens=16, seed=0, **options):
+    batch = model.batch(tokens, seed)
+    y = client.forward(layer, *batch, **options)
+    assert relative_error(y, model.reference(layer, *batch)) < 0.06
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return synthetic.write(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def other_model(tmp_path_factory):
+    """The same shape as `model`, with other weights."""
+    return synthetic.write(tmp_path_factory.mktemp("other"), seed=1)
+
+
+@pytest.fixture(params=["direct", "router"])
+def route(request):
+    return request.param
+
+
+@contextmanager
+def traffic(model, client, threads=3):
+    """Checked calls throughout the block, and a few more after it. A failure is raised."""
+    stop, done = threading.Event(), []
+    cases = [(seed % 2, model.batch(8 + seed, seed)) for seed in range(threads)]
+
+    def repeat(layer, batch):
+        expected = model.reference(layer, *batch)
+        while not stop.is_set():
+            assert relative_error(client.forward(layer, *batch), expected) < 0.06
+            done.append(layer)
+
+    def progress(calls=10):
+        goal = len(done) + calls
+        eventually(lambda: len(done) >= goal or any(run.done() for run in runs))
+
+    with ThreadPoolExecutor(threads) as executor:
+        runs = [executor.submit(repeat, *case) for case in cases]
+        try:
+            progress()
+            yield progress
+            progress()
+        finally:
+            stop.set()
+    for run in runs:
+        run.result()

@@ -8,15 +8,11 @@ import torch
 
 from moeserve import Client
 from moeserve.kernels.reference import relative_error
-from tests import synthetic
+from tests import pools
 from tests.pools import pool
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return synthetic.write(tmp_path_factory.mktemp("model"))
+model = pools.model
 
 
 @pytest.fixture(scope="module")
