@@ -28,12 +28,12 @@ class ModelFiles:
     @classmethod
     def resolve(cls, model: str | os.PathLike[str], revision: str | None = None) -> "ModelFiles":
         """Pin a name to one commit, so that every shard reads the same weights, now and later."""
-        folder = Path(model).expanduser()
-        if model and folder.is_dir():
+        folder = Path(os.path.expanduser(model))
+        if model and os.path.isdir(folder):
             if revision is not None:
                 raise InvalidRequest(f"--revision is for Hugging Face names; {model} is a folder")
             return cls(str(folder.resolve()))
-        if folder.exists() and model:
+        if os.path.isfile(folder):
             raise CheckpointError(f"{model} is a file; name the folder that holds {CONFIG}")
         if not isinstance(model, str) or not _HUB_NAME.fullmatch(model):
             raise CheckpointError(f"{str(model)!r} is neither a folder nor a Hugging Face name")

@@ -1,12 +1,13 @@
 """The names under which checkpoints store a projection's values, scales and bias."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
 from moeserve.checkpoint.index import TensorIndex
 from moeserve.errors import CheckpointError
-from moeserve.spec.families import FAMILIES, PREFIXES
+from moeserve.spec.families import FAMILIES, PREFIXES, STACKS
 from moeserve.spec.model import ModelSpec
 from moeserve.spec.scheme import Format
 
@@ -16,6 +17,7 @@ SCALES = (".weight_scale_inv", ".weight_scale", "_scale_inv", "_scale", "_scales
 BIASES = (".bias", "_bias")
 # These would change the arithmetic, so they cannot just be left unread.
 _UNSERVED = (".weight_scale_2", ".weight_global_scale", ".pre_quant_scale", ".weight_g_idx")
+_ROUTED = re.compile(rf"\.experts\.(\d+\.|{'|'.join(STACKS)})")
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,10 @@ def module_names(
 ) -> Names:
     """The first module tells how all of them are spelled."""
     first = modules[0]
-    if unserved := find_suffix(index, first, _UNSERVED):
-        raise CheckpointError(
-            f"the tensor {first}{unserved} belongs to a format that is not served"
-        )
+    bias = find_suffix(index, first, BIASES)
+    unread = _UNSERVED if bias else _UNSERVED + BIASES
+    if stray := index.file_of.keys() & (module + suffix for module in modules for suffix in unread):
+        raise CheckpointError(f"the tensor {min(stray)} changes the arithmetic in an unknown way")
     values = find_suffix(index, first, VALUES)
     if values is None:
         raise CheckpointError(f"the checkpoint lacks the tensor {first}{VALUES[0]}")
@@ -61,7 +63,7 @@ def module_names(
             f"the config says that {first} is {format}, but the checkpoint lacks its scale:"
             f" {' or '.join(first + suffix for suffix in usual)}"
         )
-    return Names(modules, stacked, values, scales, find_suffix(index, first, BIASES))
+    return Names(modules, stacked, values, scales, bias)
 
 
 def expert_names(
@@ -96,8 +98,9 @@ def _stored(index: TensorIndex, module: str) -> bool:
 
 
 def is_routed_expert(spec: ModelSpec, tensor: str) -> bool:
-    """In any layer, multi-token-prediction ones too."""
-    return any(f".{part}." in tensor for part in ("experts", *(FAMILIES[spec.family].stacks or ())))
+    """In any layer, multi-token-prediction ones too. Laguna keeps its router's bias beside them."""
+    own = FAMILIES[spec.family].stacks or ()
+    return bool(_ROUTED.search(tensor)) or any(f".{stack}." in tensor for stack in own)
 
 
 def quantized_modules(tensors: Sequence[str]) -> list[str]:

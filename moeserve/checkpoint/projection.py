@@ -39,8 +39,6 @@ class Projection:
         self._check_dtype(values, _VALUE_DTYPES.get(self.format, ("F8_E4M3",)))
         if self.format is not Format.MXFP4:
             return self._window(values, self.shape, self._own(rows), columns).to(device)
-        if values.shape[1:] == (width // MX_GROUP, MX_GROUP // 2):  # gpt-oss shows the groups
-            values = replace(values, shape=(values.shape[0], math.prod(values.shape[1:])))
         packed = self._window(values, (height, width // 2), self._own(rows), _cover(columns, 2))
         return unpack_mxfp4(packed.view(torch.uint8).to(device))
 
@@ -54,19 +52,19 @@ class Projection:
         height, width = scale_cell(self.format, *self.shape)
         grid = math.ceil(self.shape[0] / height), math.ceil(self.shape[1] / width)
         fused = len(self.rows) < self.shape[0]
-        if self.format is Format.FP8_TENSOR and fused and math.prod(self.scales.shape) == 2:
+        if self.format is Format.FP8_TENSOR and fused and math.prod(self.scales.first.shape) == 2:
             half = int(self.rows.start > 0)  # gate and up each keep their own scale
             grid, cell_rows = (2, 1), range(half, half + 1)
         elif layout is Layout.BLOCK and fused and (own.step > 1 or len(self.rows) % BLOCK):
             raise CheckpointError(
-                f"{self.scales.name} has scale blocks that span both gate and up rows, which is"
-                " not served; save the experts one tensor per projection"
+                f"{self.scales.first.name} has scale blocks that span both gate and up rows,"
+                " which is not served; save the experts one tensor per projection"
             )
         else:
             cell_rows = _cover(own, height)
         scales = self._window(self.scales, grid, cell_rows, _cover(columns, width))
         scales = scales.view(torch.uint8) if layout is Layout.MX else scales.float()
-        check_scales(scales, self.scales.name)
+        check_scales(scales, self.scales)
         if layout is Layout.ROW:
             scales = scales.expand(-1, len(rows), 1)
         return scales.to(device).contiguous()
@@ -89,31 +87,35 @@ class Projection:
         return self.rows[rows.start : rows.stop]
 
     def _check_dtype(self, stack: Stack, dtypes: tuple[str, ...]) -> None:
-        if stack.dtype not in dtypes:
+        if stack.first.dtype not in dtypes:
             raise CheckpointError(
-                f"{stack.name} is {stack.dtype}, but the config says {self.format}, which is"
-                f" stored as {' or '.join(dtypes)}"
+                f"{stack.first.name} is {stack.first.dtype}, but the config says {self.format},"
+                f" which is stored as {' or '.join(dtypes)}"
             )
 
     def _window(self, stack: Stack, grid: tuple[int, int], rows: range, columns: range) -> Tensor:
         if self.transposed:
             grid, rows, columns = (grid[1], grid[0]), columns, rows
+        shape = stack.first.shape
+        if self.format is Format.MXFP4 and shape[2:] == (MX_GROUP // 2,):  # gpt-oss shows groups
+            shape = shape[0], shape[1] * shape[2]
         # Tools disagree on axes of length one: a scale per row is [N] or [N, 1].
-        if [n for n in stack.shape if n != 1] != [n for n in grid if n != 1]:
+        if [n for n in shape if n != 1] != [n for n in grid if n != 1]:
             raise CheckpointError(
-                f"{stack.name} holds matrices of shape {list(stack.shape)}, but the config's"
+                f"{stack.first.name} has shape {list(shape)}, but the config's"
                 f" sizes and {self.format} need {list(grid)}"
             )
         window = stack.read(grid[1], rows, columns)
         return window.mT if self.transposed else window
 
 
-def check_scales(scales: Tensor, name: str) -> None:
+def check_scales(scales: Tensor, source: Stack) -> None:
     """One bad scale would silently spoil every token that its expert sees."""
-    if not (scales.max() < NAN_SCALE if scales.dtype == torch.uint8 else scales.isfinite().all()):
-        raise CheckpointError(
-            f"{name}, or the same tensor of a later expert, holds NaN or infinity"
-        )
+    each = scales.flatten(1)
+    sound = each.amax(1) < NAN_SCALE if each.dtype == torch.uint8 else each.isfinite().all(1)
+    if not sound.all():
+        name = source.entries[sound.tolist().index(False)].name
+        raise CheckpointError(f"{name} holds NaN or infinity")
 
 
 def _cover(span: range, cell: int) -> range:

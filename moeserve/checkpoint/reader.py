@@ -46,10 +46,11 @@ def read_experts(
 
 def read_linear(index: TensorIndex, module: str, format: Format, device: torch.device) -> Matrix:
     names = module_names(index, [module], format)
-    values, scales, _ = _stacks(names, lambda name: Stack.gather(index.files, [index[name[0]]]))
-    if len(values.shape) != 2:
-        raise CheckpointError(f"{values.name} has shape {list(values.shape)}: it is not a matrix")
-    rows, columns = values.shape[0], values.shape[1] * (2 if format is Format.MXFP4 else 1)
+    values, scales, _ = _stacks(names, lambda name: Stack(index.files, [index[name[0]]]))
+    shape = values.first.shape
+    if len(shape) != 2:
+        raise CheckpointError(f"{values.first.name} has shape {list(shape)}: it is not a matrix")
+    rows, columns = shape[0], shape[1] * (2 if format is Format.MXFP4 else 1)
     projection = Projection(format, values, scales, None, (rows, columns), range(rows))
     return projection.read(range(rows), range(columns), device)[0]
 
@@ -57,7 +58,7 @@ def read_linear(index: TensorIndex, module: str, format: Format, device: torch.d
 def read_tensor(index: TensorIndex, name: str) -> Tensor:
     entry = index[name]
     count = math.prod(entry.shape)
-    return Stack.gather(index.files, [entry]).read(count, range(1), range(count)).view(entry.shape)
+    return Stack(index.files, [entry]).read(count, range(1), range(count)).view(entry.shape)
 
 
 def _stacks(
@@ -86,7 +87,7 @@ def _locate(
     def stack(tensors: list[str]) -> Stack:
         if stacked:
             return Stack.select(index.files, index[tensors[0]], experts, spec.experts)
-        return Stack.gather(index.files, [index[name] for name in tensors])
+        return Stack(index.files, [index[name] for name in tensors])
 
     gate, up, down = (_stacks(each, stack) for each in names)
     height, gate_rows, up_rows = inner, range(inner), range(inner)
@@ -95,7 +96,10 @@ def _locate(
         if FAMILIES[spec.family].interleaved:
             gate_rows, up_rows = range(0, height, 2), range(1, height, 2)
     # Either stack alone can be square, but never both, so together they show the orientation.
-    transposed = stacked and (gate[0].shape, down[0].shape) == ((hidden, height), (inner, hidden))
+    transposed = stacked and (gate[0].first.shape, down[0].first.shape) == (
+        (hidden, height),
+        (inner, hidden),
+    )
     return (
         Projection(format, *gate, (height, hidden), gate_rows, transposed),
         Projection(format, *up, (height, hidden), up_rows, transposed),
@@ -113,9 +117,13 @@ def _read(
 ) -> Matrix:
     """Whatever needs converting goes a few experts at a time, to bound the temporaries."""
     as_stored = format is projection.format
-    if as_stored and not projection.transposed and projection.values.dtype in ("F8_E4M3", "BF16"):
+    if (
+        as_stored
+        and not projection.transposed
+        and projection.values.first.dtype in ("F8_E4M3", "BF16")
+    ):
         return projection.read(rows, columns, device)
-    count = len(projection.values.places)
+    count = len(projection.values.entries)
     batch = max(1, _BATCH_ELEMENTS[device.type] // math.prod(projection.shape))
     for start in range(0, count, batch):
         experts = slice(start, start + batch)
@@ -132,7 +140,7 @@ def _read(
         if scales is not None and matrix.scales is not None:
             scales[experts] = matrix.scales
     if scales is not None:
-        check_scales(scales, projection.values.name)
+        check_scales(scales, projection.values)
     return Matrix(matrix.layout, values, scales)
 
 

@@ -21,59 +21,58 @@ _SCRATCH_BYTES = 1 << 19  # small enough to stay in a core's cache between the r
 
 @dataclass(frozen=True)
 class Stack:
-    """One stored matrix per expert."""
+    """One stored matrix per expert, all of one dtype and shape."""
 
     files: ModelFiles
-    name: str  # of the first tensor
-    dtype: str
-    shape: tuple[int, ...]  # of each matrix
-    places: Sequence[tuple[str, int]]  # each matrix's file and first byte
+    entries: Sequence[Entry]
 
-    @classmethod
-    def gather(cls, files: ModelFiles, entries: Sequence[Entry]) -> "Stack":
-        first = entries[0]
-        for entry in entries:
+    def __post_init__(self) -> None:
+        first = self.first
+        for entry in self.entries:
             if entry.dtype != first.dtype or entry.shape != first.shape:
                 raise CheckpointError(
                     f"{entry.name} is {entry.dtype} {list(entry.shape)}, unlike {first.name},"
                     f" which is {first.dtype} {list(first.shape)}"
                 )
-        return cls(
-            files, first.name, first.dtype, first.shape, [(e.file, e.start) for e in entries]
-        )
 
     @classmethod
     def select(cls, files: ModelFiles, entry: Entry, experts: Sequence[int], count: int) -> "Stack":
         """From a tensor that holds `count` experts, or a single value that they share."""
         if entry.shape in ((), (1,)):
-            return cls.gather(files, [entry] * len(experts))
+            return cls(files, [entry] * len(experts))
         if entry.shape[0] != count:
             raise CheckpointError(
                 f"{entry.name} has shape {list(entry.shape)}, but the config says {count} experts"
             )
-        places = [(entry.file, entry.start + e * (entry.size // count)) for e in experts]
-        return cls(files, entry.name, entry.dtype, entry.shape[1:], places)
+        size = entry.size // count
+        one = entry._replace(shape=entry.shape[1:], size=size)
+        parts = [one._replace(name=f"{one.name}[{e}]", start=one.start + e * size) for e in experts]
+        return cls(files, parts)
+
+    @property
+    def first(self) -> Entry:
+        return self.entries[0]
 
     def part(self, experts: slice) -> "Stack":
-        return replace(self, places=self.places[experts])
+        return replace(self, entries=self.entries[experts])
 
     def read(self, width: int, rows: range, columns: range) -> Tensor:
         """`[experts, rows, columns]`, taking each matrix to be `width` elements wide."""
-        if self.dtype not in DTYPES:
-            raise CheckpointError(f"{self.name} is {self.dtype}, which is not served")
-        dtype, itemsize = DTYPES[self.dtype]
+        if self.first.dtype not in DTYPES:
+            raise CheckpointError(f"{self.first.name} is {self.first.dtype}, which is not served")
+        dtype, itemsize = DTYPES[self.first.dtype]
         # numpy asks the kernel for huge pages, which makes filling fresh memory much quicker.
-        out = np.empty((len(self.places), len(rows), len(columns)), f"i{itemsize}")
+        out = np.empty((len(self.entries), len(rows), len(columns)), f"i{itemsize}")
         whole_rows = len(columns) == width and rows.step == 1
 
         def fill(positions: range) -> None:
-            for name, group in groupby(positions, lambda position: self.places[position][0]):
+            for name, group in groupby(positions, lambda position: self.entries[position].file):
                 path = self.files.path(name)
                 try:
                     with open(path, "rb", buffering=0) as stream:
                         file = stream.fileno()
                         for position in group:
-                            start = self.places[position][1] + rows.start * width * itemsize
+                            start = self.entries[position].start + rows.start * width * itemsize
                             if whole_rows:
                                 _fill(file, start, out[position])
                             else:

@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from moeserve.errors import CheckpointError
 from moeserve.spec.families import FAMILIES, SWIGLU_OAI, Family
@@ -16,7 +17,8 @@ MAX_LAYERS = 4096
 _EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 _ACTIVATIONS = {"silu": Activation(), "swish": Activation(), "swigluoai": SWIGLU_OAI}
 # Settings that change an expert's arithmetic in ways that the kernels lack.
-_UNSERVED_KEYS = ("routed_expert_hidden_size", "moe_latent_size", "swiglu_limits")
+_UNSERVED_KEYS = ("routed_expert_hidden_size", "moe_latent_size")
+_SWIGLU_KEYS = {"swiglu_limit": "limit", "swiglu_alpha": "alpha", "swiglu_beta": "up_offset"}
 
 
 def quantization_of(config: Config) -> Quantization:
@@ -71,9 +73,7 @@ def _family_name(config: Config, text: Config) -> str:
 
 def _moe_layers(text: Config, family: Family) -> list[int]:
     """Multi-token-prediction layers come after `num_hidden_layers`, and so are left out."""
-    count = size(text, "num_hidden_layers")
-    if count > MAX_LAYERS:
-        raise wrong("num_hidden_layers", count, f"at most {MAX_LAYERS}")
+    count = size(text, "num_hidden_layers", most=MAX_LAYERS)
     if kinds := items(text, "mlp_layer_types", str):
         sparse = [kind == "sparse" for kind in kinds]
     elif isinstance(text.get("moe_layer_freq"), list):
@@ -136,10 +136,12 @@ def _activation(text: Config, family: Family) -> Activation:
             f"hidden_act {name!r} is not served; these are: {', '.join(_ACTIVATIONS)}"
         )
     activation = family.activation or _ACTIVATIONS[name.lower()]
-    if (limit := magnitude(text, "swiglu_limit")) is not None:
-        activation = replace(activation, limit=limit if 0 < limit < math.inf else None)
-    if (alpha := magnitude(text, "swiglu_alpha")) is not None:
-        activation = replace(activation, alpha=alpha)
-    if (offset := optional(text, "swiglu_beta", float)) is not None:
-        activation = replace(activation, up_offset=offset)
+    for key, value in text.items():
+        if not key.startswith("swiglu") or value is None:
+            continue
+        if key not in _SWIGLU_KEYS:
+            raise CheckpointError(f"experts with {key} {value} are not served")
+        unlimited = key == "swiglu_limit" and value in (0, math.inf)
+        setting: dict[str, Any] = {_SWIGLU_KEYS[key]: None if unlimited else magnitude(text, key)}
+        activation = replace(activation, **setting)
     return activation

@@ -29,7 +29,7 @@ def optional(config: Config, key: str, kind: type[T]) -> T | None:
     """The value, or None if it is missing or null."""
     value = config.get(key)
     # JSON has one kind of number, so tools that rewrite a file turn 7.0 into 7 and back.
-    if kind is float and type(value) is int:
+    if kind is float and type(value) is int and abs(value) < 1e300:
         value = float(value)
     elif kind is int and type(value) is float and value.is_integer():
         value = int(value)
@@ -51,7 +51,7 @@ def items(config: Config, key: str, kind: type[T]) -> list[T]:
     return values
 
 
-def size(config: Config, *keys: str) -> int:
+def size(config: Config, *keys: str, most: int = 1 << 20) -> int:
     """A required positive number, under any one of its spellings."""
     found = {key: value for key in keys if (value := optional(config, key, int)) is not None}
     if not found:
@@ -59,14 +59,14 @@ def size(config: Config, *keys: str) -> int:
     if len(set(found.values())) > 1:
         raise CheckpointError(f"the config contradicts itself: {json.dumps(found)}")
     key, value = found.popitem()
-    if value < 1:
-        raise wrong(key, value, "at least 1")
+    if not 1 <= value <= most:
+        raise wrong(key, value, f"at least 1 and at most {most}")
     return value
 
 
 def magnitude(config: Config, key: str) -> float | None:
-    """A number that is not negative, or None if it is missing."""
+    """A finite number that is not negative, or None if it is missing."""
     value = optional(config, key, float)
-    if value is not None and (math.isnan(value) or value < 0):
-        raise wrong(key, value, "a positive number")
+    if value is not None and not 0 <= value < math.inf:
+        raise wrong(key, value, "finite, and 0 or more")
     return value

@@ -13,6 +13,10 @@ Quantization = Callable[[str], Scheme]
 
 _SKIP_KEYS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
 _E4M3 = (None, "e4m3", "e4m3fn", "float8_e4m3fn")
+_BLOCKS: dict[tuple[int, ...], Format] = {
+    (BLOCK, BLOCK): Format.FP8_BLOCK,
+    (1, MX_GROUP): Format.MXFP8,
+}
 _MX_BITS = {8: Format.MXFP8, 4: Format.MXFP4}
 
 
@@ -37,10 +41,8 @@ def _refusal(what: str) -> CheckpointError:
 
 
 def _block_format(key: str, shape: list[int]) -> Format:
-    formats = {(BLOCK, BLOCK): Format.FP8_BLOCK, (1, MX_GROUP): Format.MXFP8}
-    for served, format in formats.items():
-        if tuple(shape) == served:
-            return format
+    if tuple(shape) in _BLOCKS:
+        return _BLOCKS[tuple(shape)]
     raise CheckpointError(f"{key} {shape} is not served; blocks must be [128, 128] or [1, 32]")
 
 
@@ -137,6 +139,8 @@ _MODELOPT = {
 def _modelopt(declared: Config) -> Quantization:
     layers = section(declared, "quantized_layers")
     names = Patterns(layers)
+    if not declared.get("quant_algo") and not declared.get("kv_cache_quant_algo"):
+        raise CheckpointError("the ModelOpt config has no quant_algo")
 
     def scheme(module: str) -> Scheme:
         algorithm = str(declared.get("quant_algo")).upper()

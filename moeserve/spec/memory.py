@@ -49,6 +49,8 @@ def stored_bytes(spec: ModelSpec) -> int:
         total += _expert_bytes(scheme.layout, spec.hidden, spec.intermediate, spec.bias)
         if scheme.format is Format.MXFP4:
             total -= 3 * spec.hidden * spec.intermediate // 2
+        elif scheme.format is Format.FP8_TENSOR:  # one scale each, not one a row
+            total -= 4 * (2 * spec.intermediate + spec.hidden - 3)
     return total * spec.experts
 
 

@@ -36,7 +36,7 @@ def served(checkpoint, batch, shards=2, tp=2):
 
 
 def assert_serves_accurately(model):
-    checkpoint, batch = Checkpoint.open(model.folder).as_stored(), model.batch()
+    checkpoint, batch = Checkpoint.open(model.folder).as_stored(), model.batch(tokens=64)
     for layer, y in served(checkpoint, batch).items():
         bound = 0.06 if checkpoint.spec.layers[layer].fp8_activations else 0.01
         assert relative_error(y, model.reference(layer, *batch)) <= bound
