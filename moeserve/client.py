@@ -52,6 +52,7 @@ class Client:
     go straight to the shards; with `"router"` they go through gRPC; `"auto"` is direct if the
     shards can be reached. The client stays bound to the weights that it first met, or that
     `fingerprint` names. `timeout` is the default for calls, and bounds the wait for a ready pool.
+    Rows for a shard on this machine go through shared memory, unless `shared_memory` is False.
     """
 
     def __init__(
@@ -64,6 +65,7 @@ class Client:
         timeout: float = 30.0,
         frozen_after: float = FROZEN_AFTER,
         nixl: bool = False,
+        shared_memory: bool = True,
     ) -> None:
         if route not in get_args(Route):
             raise InvalidRequest(f"route {route!r} is not auto, direct or router")
@@ -87,7 +89,14 @@ class Client:
             self.fingerprint = self._expected = topology.fingerprint
             direct = None
             if route != "router":
-                router = Router(topology, credentials, frozen_after, self._ask_again, nixl=nixl)
+                router = Router(
+                    topology,
+                    credentials,
+                    frozen_after,
+                    self._ask_again,
+                    nixl=nixl,
+                    shared_memory=shared_memory,
+                )
                 direct = self._reach(router, call, required=route == "direct" or nixl)
         except BaseException:
             self._routers.close()

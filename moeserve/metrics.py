@@ -26,6 +26,15 @@ from moeserve.wire.address import bind, listen
 SECONDS = (50e-6, 100e-6, 200e-6, 400e-6, 800e-6, 0.002, 0.005, 0.02, 0.1, 0.5, 2, 10)
 TOKENS = (1, 4, 16, 32, 64, 128, 256, 512, 1024, 2048)
 REQUESTS = (1, 2, 4, 8, 16, 32)
+DROPS = (
+    "cancelled",
+    "overloaded",
+    "moved",
+    "invalid",
+    "unauthenticated",
+    "wrong_model",
+    "unavailable",
+)
 
 
 class _Family(Collector):
@@ -114,10 +123,11 @@ class ShardMetrics(_Metrics):
         )
         self.dropped = self._counter(
             "dropped",
-            "Requests and connections that got no result, by cause: cancelled, overloaded, "
-            "moved, invalid, unauthenticated, wrong_model, unavailable.",
+            f"Requests and connections that got no result, by cause: {', '.join(DROPS)}.",
             "cause",
         )
+        for cause in DROPS:  # Prometheus cannot see a rise from a series that was not there
+            self.dropped.labels(cause)
         self.queued = self._gauge("queued_requests", "Requests waiting for a pass.")
         self.queue_bytes = self._gauge("queue_bytes", "Staging memory held by requests.")
         self.queue_limit = self._gauge("queue_limit_bytes", "Requests beyond this are refused.")

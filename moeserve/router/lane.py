@@ -12,7 +12,6 @@ from moeserve.router.call import Call
 from moeserve.router.dispatch import Dispatch, Routes, Target
 from moeserve.router.link import Dialer, Link, name_of
 from moeserve.router.payload import Buffer, DevicePayload, HostPayload, Payload
-from moeserve.wire.frames import ALIGNMENT, forward_head
 
 Failures = dict[Target, OSError | Error]
 GiveUp = Callable[[Target, float], bool]  # judges a shard that has been silent for some seconds
@@ -22,8 +21,8 @@ _CHECK = 0.05  # seconds between looks at the deadline, at cancellation and for 
 
 
 class Lane:
-    def __init__(self, dialer: Dialer, frozen_after: float) -> None:
-        self._dialer, self._frozen_after = dialer, frozen_after
+    def __init__(self, dialer: Dialer, frozen_after: float, window_bytes: int = 0) -> None:
+        self._dialer, self._frozen_after, self._window_bytes = dialer, frozen_after, window_bytes
         self._links: dict[Target, Link] = {}
         self._host, self._pinned = Buffer(pinned=False), Buffer(pinned=True)
         self.routes: Routes | None = None  # that the links were last checked against
@@ -36,7 +35,7 @@ class Lane:
 
     def connect(self, target: Target, timeout: float) -> OSError | Error | None:
         try:
-            self._links[target] = self._dialer.dial(target, timeout)
+            self._links[target] = self._dialer.dial(target, timeout, self._window_bytes)
         except (OSError, Error) as error:
             return error
         return None
@@ -72,14 +71,10 @@ class Lane:
         links = self._links
         try:
             for target, start, stop, ids, weights in dispatch.parts:
-                scales, rows, address = payload.outgoing(start, stop)
+                scales, rows = payload.outgoing(start, stop)
                 routing = weights.tobytes() + scales + ids.tobytes()
-                size = len(routing) + -len(routing) % ALIGNMENT
-                head = forward_head(
-                    size + rows.nbytes, layer, stop - start, payload.fp8, call.caller, address
-                )
                 try:
-                    links[target].send(head + routing.ljust(size, b"\0"), rows)
+                    links[target].send(layer, call.caller, stop - start, routing, rows, payload.fp8)
                 except OSError as error:
                     self._fail(links[target], error, failures)
             landing = payload.prepare()

@@ -2,19 +2,25 @@
 
 import socket
 import ssl
+from contextlib import nullcontext
 from time import monotonic
 
 import numpy as np
 
 from moeserve.errors import Error, InvalidRequest, Unauthenticated, Unavailable
 from moeserve.router.dispatch import Target
-from moeserve.v1.frames_pb2 import KIND_HELLO, KIND_OK, KIND_WORKING, Header, Hello
+from moeserve.v1.frames_pb2 import KIND_HELLO, KIND_OK, KIND_RELEASE, KIND_WORKING, Header, Hello
 from moeserve.wire import frames
 from moeserve.wire.address import split
 from moeserve.wire.connection import Connection
 from moeserve.wire.credentials import Credentials
+from moeserve.wire.frames import forward_head
 from moeserve.wire.nixl import Nixl, Peer
 from moeserve.wire.status import REFUSALS
+from moeserve.wire.window import offered
+
+Rows = np.ndarray | int  # `[tokens, bytes]`, or their address for NIXL
+_NOTHING = memoryview(b"")
 
 
 class Link:
@@ -24,20 +30,40 @@ class Link:
         self.target = target
         self.connection = Connection(sock)
         self.unsent: list[memoryview] = []
+        self.window = _NOTHING  # memory shared with the shard
         self.heard = 0.0  # when a byte last moved, either way
         self.peer: Peer | None = None  # with NIXL, as are the next two
         self.address = 0  # of the latest result
         self._nixl: Nixl | None = None
         self._head = memoryview(bytearray(frames.HEAD_BYTES))
         self._wanted = self._result = self._head
+        self._expected, self._shared = b"", False  # the result's head; whether it is in the window
         self._kind: int | None = None  # of the frame whose body is being read
 
-    def send(self, head: bytes, rows: np.ndarray) -> None:
-        self.unsent = [memoryview(head), rows.data.cast("B")] if rows.size else [memoryview(head)]
+    def send(
+        self, layer: int, caller: int, tokens: int, routing: bytes, rows: Rows, fp8: bool
+    ) -> None:
+        size = len(routing) + -len(routing) % frames.ALIGNMENT
+        routing, address = routing.ljust(size, b"\0"), 0
+        self._shared = False
+        if isinstance(rows, int):
+            address, data = rows, _NOTHING
+        else:
+            data = rows.data.cast("B")
+            if len(data) << fp8 <= len(self.window):  # the result must fit too
+                self.window[: len(data)] = data
+                self._shared, data = True, _NOTHING
+        head = forward_head(size + len(data), layer, tokens, fp8, caller, address, self._shared)
+        self.unsent = [memoryview(head + routing), data]
+        self.connection.send(self.unsent)
+
+    def release(self) -> None:
+        self.unsent = [memoryview(frames.small_frame(KIND_RELEASE))]
         self.connection.send(self.unsent)
 
     def expect(self, result: np.ndarray, now: float) -> None:
-        self._result = result.data.cast("B") if result.size else memoryview(b"")
+        self._result = result.data.cast("B") if result.size else _NOTHING
+        self._expected = frames.result_head(0 if self._shared else len(self._result))
         self._wanted, self._kind, self.heard = self._head, None, now
 
     def advance(self, now: float) -> bool:
@@ -69,8 +95,11 @@ class Link:
             self._nixl = None
 
     def _open_frame(self) -> None:
-        if self._head == frames.result_head(len(self._result)) and not self.unsent:
+        if self._head.obj == self._expected and not self.unsent:
             self._wanted, self._kind = self._result, KIND_OK
+            if self._shared:
+                self._result[:] = self.window[: len(self._result)]
+                self._wanted = _NOTHING
             return
         header = _header(self._head.tobytes())
         if header.kind == KIND_WORKING and not header.size:
@@ -91,8 +120,8 @@ class Dialer:
         self._credentials, self._fingerprint, self._nixl = credentials, fingerprint, nixl
         self._tls = credentials.client_context()
 
-    def dial(self, target: Target, timeout: float) -> Link:
-        """Connect and authenticate, in `timeout` seconds."""
+    def dial(self, target: Target, timeout: float, window_bytes: int = 0) -> Link:
+        """Connect and authenticate in `timeout` seconds. A shard nearby is offered a window."""
         deadline = monotonic() + timeout
         host, port = split(target.address)
         sock = socket.create_connection((host, port), timeout)
@@ -110,14 +139,18 @@ class Dialer:
             )
             if self._nixl:
                 hello.MergeFrom(self._nixl.hello)
-            sock.sendall(frames.small_frame(KIND_HELLO, hello.SerializeToString()))
-            header = _header(_read(sock, frames.HEAD_BYTES, deadline))
+            nearby = window_bytes and sock.getsockname()[0] == sock.getpeername()[0]
+            with offered(window_bytes, hello) if nearby else nullcontext(_NOTHING) as window:
+                sock.sendall(frames.small_frame(KIND_HELLO, hello.SerializeToString()))
+                header = _header(_read(sock, frames.HEAD_BYTES, deadline))
             body = _read(sock, header.size, deadline)
             if header.kind != KIND_OK:
                 raise _refusal(target, header.kind, body)
-            link = Link(target, sock)
+            link, reply = Link(target, sock), frames.parse(Hello, body)
+            if reply.window_name:
+                link.window = window
             if self._nixl:
-                link.meet(self._nixl, frames.parse(Hello, body))
+                link.meet(self._nixl, reply)
             return link
         except BaseException as error:
             sock.close()

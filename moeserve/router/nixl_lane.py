@@ -13,8 +13,6 @@ from moeserve.router.dispatch import Dispatch
 from moeserve.router.lane import Failures, GiveUp, Lane
 from moeserve.router.link import Dialer, Link
 from moeserve.router.payload import Buffer, DevicePayload
-from moeserve.v1.frames_pb2 import KIND_RELEASE
-from moeserve.wire import frames
 from moeserve.wire.nixl import Nixl, ReadFailed
 
 _NO_ROWS = np.empty((1, 0), np.uint8)
@@ -36,12 +34,12 @@ class NixlPayload(DevicePayload):
         self._settle()
         self._nixl.free(self.region, self._size)
 
-    def _located(self, rows: slice) -> tuple[np.ndarray, int]:
-        return _NO_ROWS, self._staged[rows].data_ptr()
+    def _located(self, rows: slice) -> int:
+        return self._staged[rows].data_ptr()
 
     def _stage(self, rows: Tensor, buffer: Buffer) -> None:
         results = self._dispatch.rows * self.row_bytes
-        memory = self._nixl.memory[self.region :]
+        memory = self._nixl.arena.memory[self.region :]
         self._partials = memory[:results].view(torch.bfloat16).view(self._dispatch.rows, -1)
         self._staged = memory[results : results + rows.numel()].view(rows.shape).copy_(rows)
         self._landing = np.empty((self._dispatch.rows, 0), np.uint8)
@@ -49,8 +47,8 @@ class NixlPayload(DevicePayload):
 
     def _settle(self) -> None:
         """NIXL knows nothing of streams."""
-        if self._nixl.memory.is_cuda:
-            torch.cuda.current_stream(self._nixl.memory.device).synchronize()
+        if self._nixl.arena.memory.is_cuda:
+            torch.cuda.current_stream(self._nixl.arena.memory.device).synchronize()
 
 
 class NixlLane(Lane):
@@ -117,7 +115,7 @@ class NixlLane(Lane):
         """A shard's OK also proves that it kept its result intact until now."""
         for link in links:
             try:
-                link.send(frames.small_frame(KIND_RELEASE), _NO_ROWS)
+                link.release()
             except OSError as error:
                 return {link.target: error}
         return self._collect(dict.fromkeys(links, _NO_ROWS), call, give_up, {})

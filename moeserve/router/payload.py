@@ -8,6 +8,7 @@ from moeserve.kernels.quant import QuantFP8
 from moeserve.router.batch import Batch
 from moeserve.router.combine import combine, grouping
 from moeserve.router.dispatch import Dispatch
+from moeserve.router.link import Rows
 from moeserve.wire.tensors import raw
 
 FP8_TOKENS = 32  # below this, quantizing costs a GPU frontend more than the bytes that it saves
@@ -46,13 +47,13 @@ class HostPayload:
         if not self._in_place:
             self._landing = buffer.fit(dispatch.rows, hidden.shape[1]).array
 
-    def outgoing(self, start: int, stop: int) -> tuple[bytes, np.ndarray, int]:
-        """For these rows of the dispatch: their scales, their bytes, and NIXL's address."""
+    def outgoing(self, start: int, stop: int) -> tuple[bytes, Rows]:
+        """For these rows of the dispatch: their scales, and themselves."""
         tokens = self._dispatch.tokens
         if tokens is None or stop - start == len(self._source):
-            return b"", self._source, 0
+            return b"", self._source
         # A shard answers only once it has read everything, so its result can replace its rows.
-        return b"", self._source.take(tokens[start:stop], 0, self._landing[start:stop], "clip"), 0
+        return b"", self._source.take(tokens[start:stop], 0, self._landing[start:stop], "clip")
 
     def prepare(self) -> np.ndarray:
         """Runs while the shards work. Returns the memory for their results, by dispatch row."""
@@ -86,10 +87,10 @@ class DevicePayload:
         if self._scales is not None:
             self._scales = self._scales.cpu()
 
-    def outgoing(self, start: int, stop: int) -> tuple[bytes, np.ndarray, int]:
+    def outgoing(self, start: int, stop: int) -> tuple[bytes, Rows]:
         rows = slice(None) if self._dispatch.tokens is None else slice(start, stop)
         scales = b"" if self._scales is None else self._scales[rows].numpy().tobytes()
-        return scales, *self._located(rows)
+        return scales, self._located(rows)
 
     def prepare(self) -> np.ndarray:
         tokens = len(self._batch.ids)
@@ -106,8 +107,8 @@ class DevicePayload:
         else:
             self._batch.result().copy_(partials)
 
-    def _located(self, rows: slice) -> tuple[np.ndarray, int]:
-        return self._outgoing[rows], 0
+    def _located(self, rows: slice) -> Rows:
+        return self._outgoing[rows]
 
     def _stage(self, rows: Tensor, buffer: Buffer) -> None:
         results = self._dispatch.rows

@@ -1,6 +1,7 @@
 """The router as a library: dispatch, exchange, combine, and again on other copies if need be."""
 
 import itertools
+import sys
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -24,7 +25,7 @@ from moeserve.router.lane import Failures, Lane
 from moeserve.router.link import Dialer
 from moeserve.router.nixl_lane import NixlLane
 from moeserve.router.roster import Roster
-from moeserve.wire import frames
+from moeserve.wire import frames, window
 from moeserve.wire.address import is_loopback, split
 from moeserve.wire.credentials import Credentials
 from moeserve.wire.nixl import Nixl
@@ -57,6 +58,7 @@ class Router:
         on_stale: Callable[[], None] = _nothing,
         on_failover: Callable[[str], None] = _nothing,
         nixl: bool = False,
+        shared_memory: bool = True,
     ) -> None:
         self._fingerprint, self._frozen_after = topology.fingerprint, frozen_after
         self._on_stale, self._on_failover = on_stale, on_failover
@@ -72,6 +74,11 @@ class Router:
         self._chunk_tokens = min(
             max(CHUNK_BYTES // 2 // topology.spec.hidden, 256), frames.MAX_TOKENS
         )
+        self._window_bytes = 0
+        if shared_memory and sys.platform == "linux":
+            self._window_bytes = min(
+                self._chunk_tokens * topology.spec.hidden * 2, window.MAX_BYTES
+            )
         self._chunks_sent = itertools.count()
         self._closed = False
 
@@ -159,7 +166,7 @@ class Router:
     def _new_lane(self) -> Lane:
         if self._nixl:
             return NixlLane(self._dialer, self._frozen_after, self._nixl)
-        return Lane(self._dialer, self._frozen_after)
+        return Lane(self._dialer, self._frozen_after, self._window_bytes)
 
     def _give_up(self, batch: Batch, target: Target, silent: float) -> bool:
         """Leaving a silent shard helps only if others can answer. Else it may yet wake up."""

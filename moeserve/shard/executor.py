@@ -49,11 +49,10 @@ class CpuExecutor:
         spec: ModelSpec,
         store: ExpertStore,
         staging: Tensor,
-        remote: Tensor,
         wake: Callable[[], None],
     ) -> None:
         self._spec, self._store, self._wake = spec, store, wake
-        self._staging, self._remote = staging, remote
+        self._staging = staging
         self._worker = ThreadPoolExecutor(1, "shard-compute")
         self._running: Future[None] = Future()
         self.set_threads(torch.get_num_threads())
@@ -110,6 +109,6 @@ class CpuExecutor:
         return hidden.bfloat16(), ids, weights
 
     def _rows(self, request: Request, dtype: torch.dtype) -> Tensor:
-        memory = self._remote if request.remote else self._staging
+        memory = request.home.memory
         size = request.tokens * self._spec.hidden * dtype.itemsize
         return memory[request.rows : request.rows + size].view(dtype).view(request.tokens, -1)

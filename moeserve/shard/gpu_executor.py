@@ -24,11 +24,10 @@ class GpuExecutor:
         spec: ModelSpec,
         store: ExpertStore,
         staging: Tensor,
-        remote: Tensor,
         device: torch.device,
     ) -> None:
         self._store, self._device = store, device
-        self._staging = Staging(spec, staging, remote, device)
+        self._staging = Staging(spec, staging, device)
         self._stream = torch.cuda.Stream(device, priority=-1)  # ahead of experts being loaded
         self._finished = torch.cuda.Event()
         self._programs: dict[int, Program] = {}  # by layer, as warmed

@@ -1,6 +1,7 @@
 """One frame's tokens, on their way through a shard."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from moeserve.wire.frames import Body
 
@@ -17,8 +18,8 @@ class Request:
     fp8: bool = False
     body: Body = Body(0, 0, 0, 0, 0)  # noqa: RUF009
     offset: int = 0  # of its body, in the staging arena
-    rows: int = 0  # the offset of its hidden states
-    remote: bool = False  # the rows are in the NIXL arena instead
-    held: int = 0  # bytes of the staging arena
+    held: int = 0  # bytes, from there
+    home: Any = None  # what holds its rows: that arena, NIXL's arena or a `Window`
+    rows: int = 0  # their offset in `home.memory`
     arrived: float = 0.0
     done: bool = False

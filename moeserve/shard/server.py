@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from math import inf
 from time import monotonic, sleep
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -22,12 +23,13 @@ from moeserve.shard.request import Request
 from moeserve.shard.scheduler import Scheduler
 from moeserve.shard.session import Session
 from moeserve.spec.model import ModelSpec
-from moeserve.v1.frames_pb2 import Kind
+from moeserve.v1.frames_pb2 import Hello, Kind
 from moeserve.wire.arena import Arena
 from moeserve.wire.credentials import Credentials
 from moeserve.wire.frames import HEARTBEAT
 from moeserve.wire.nixl import Nixl
 from moeserve.wire.status import refusal_of
+from moeserve.wire.window import Window
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +42,7 @@ class Limits:
     queue_bytes: int = 256 << 20
     connections: int = 1024
     strangers: int = 256  # connections that have not authenticated; the oldest makes room
+    windows: int = 128  # connections with shared memory; further ones use their sockets
     greeting: float = 5.0  # seconds to authenticate in
     stall: float = 30.0  # seconds without a byte in the middle of a frame, either way
     gpu_pass: float = 20.0  # seconds, after which the device counts as lost
@@ -88,6 +91,7 @@ class Server:
         self.passes = self.requests = self.tokens = 0
         self.compute_seconds = 0.0
         self._strangers: dict[Session, None] = {}  # oldest first
+        self._windows: WeakSet[Window] = WeakSet()
         self._running: list[Request] = []
         self._replies: deque[Session] = deque()
         self._unrecorded: list[tuple[list[Request], float, float]] = []
@@ -288,12 +292,23 @@ class Server:
         del self._strangers[session]
         self.members.add(session)
 
+    def open_window(self, hello: Hello) -> Window | None:
+        if hello.window_name and len(self._windows) < self._limits.windows:
+            try:
+                self._windows.add(window := Window(hello, self._arena.pinned))
+                return window
+            except OSError as error:  # such as another user's, or another container's
+                log.debug("a caller's rows will go through its socket: %s", error)
+        return None
+
     def reserve(self, session: Session, request: Request) -> None:
+        """Memory for its body and, unless it has a `home` for them already, for its rows."""
         result = request.tokens * self.spec.hidden * 2
-        request.held = request.body.hidden + (0 if request.remote else result)
+        request.held = request.body.hidden + (0 if request.home else result)
         request.offset = self._arena.take(request.held)
-        request.rows = request.offset + request.body.hidden
-        if request.remote and self.nixl:
+        if not request.home:
+            request.home, request.rows = self._arena, request.offset + request.body.hidden
+        elif self.nixl and request.home is self.nixl.arena:
             try:
                 request.rows = self.nixl.take(result)
             except Overloaded:
@@ -301,7 +316,7 @@ class Server:
                 raise
         session.request = request
 
-    def submit(self, session: Session, request: Request, ids: memoryview) -> None:
+    def submit(self, session: Session, request: Request, ids: bytes) -> None:
         if self._stop_at != inf:
             raise Unavailable("the shard is stopping")
         self.holdings.check(request.layer, np.frombuffer(ids, np.uint16))
@@ -320,5 +335,5 @@ class Server:
 
     def _free(self, request: Request) -> None:
         self._arena.free(request.offset, request.held)
-        if request.remote and self.nixl:
+        if self.nixl and request.home is self.nixl.arena:
             self.nixl.free(request.rows, request.tokens * self.spec.hidden * 2)

@@ -9,7 +9,7 @@ import ssl
 from collections.abc import Generator
 from selectors import EVENT_READ, EVENT_WRITE
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from moeserve.errors import Error, InvalidRequest, Overloaded
 from moeserve.shard.request import BULK_TOKENS, Request
@@ -23,9 +23,12 @@ from moeserve.v1.frames_pb2 import (
     Hello,
 )
 from moeserve.wire import frames
+from moeserve.wire.arena import Arena
 from moeserve.wire.connection import Connection
+from moeserve.wire.frames import HEAD_BYTES
 from moeserve.wire.nixl import Peer
 from moeserve.wire.status import Moved, check_fingerprint
+from moeserve.wire.window import Window
 
 if TYPE_CHECKING:
     from moeserve.shard.server import Server
@@ -33,9 +36,22 @@ if TYPE_CHECKING:
 Waiting = Generator[int, None, None]  # yields the socket event that it waits for
 
 STEP_BYTES = 256 << 10  # a prefill moves this much at a time, so that decoding gets a turn between
+_INBOX_BYTES = 16 << 10  # one read takes a head and a small body
 _PLANS = 256
+_DONE = memoryview(frames.result_head(0))
 _WORKING = frames.small_frame(KIND_WORKING)
 _SINK = memoryview(bytearray(STEP_BYTES))  # takes the bodies of refused requests
+
+
+class _Plan(NamedTuple):
+    layer: int
+    tokens: int
+    caller: int
+    fp8: bool
+    body: frames.Body
+    size: int  # of the body, as sent
+    home: Arena | Window | None  # of the rows, if they are not in the body
+    address: int
 
 
 class Session:
@@ -48,14 +64,17 @@ class Session:
         self.bulk = False
         self.owed = False  # the caller waits for an answer of which no byte has left yet
         self.started = self.moved = monotonic()  # the frame's first byte, and its latest
-        self._head = memoryview(bytearray(frames.HEAD_BYTES))
+        self._head = memoryview(bytearray(HEAD_BYTES))
         self._peer: Peer | None = None  # if the caller's rows move through NIXL
-        self._plans: dict[bytes, tuple[int, int, int, bool, frames.Body, int]] = {}  # by head
+        self._window: Window | None = None
+        self._plans: dict[bytes, _Plan] = {}  # by head
         self.steps = self._converse()
 
     def close(self) -> None:
         self.connection.close()
         self.steps.close()
+        self._window = None
+        self._plans.clear()
         if self._peer and self._server.nixl:
             self._server.nixl.part(self._peer)
 
@@ -67,14 +86,14 @@ class Session:
         server = self._server
         try:
             yield from self._greet()
+            inbox = memoryview(bytearray(_INBOX_BYTES))
             while True:
                 server.busy.discard(self)
                 self.bulk = False
                 yield EVENT_READ
                 server.busy.add(self)
                 self.started = self.moved = monotonic()
-                yield from self._read(self._head)
-                yield from self._answer(self._head.tobytes())
+                yield from self._answer(inbox)
         except Error as error:  # the next frame's start is unknown, so the connection ends
             yield from self._refuse(error)
 
@@ -104,33 +123,46 @@ class Session:
         check_fingerprint(server.fingerprint, hello.fingerprint)
         if (hello.slice_start, hello.slice_stop) != (server.rows.start, server.rows.stop):
             raise Moved(f"this shard holds rows {server.rows.start} to {server.rows.stop}")
-        reply = b""
+        reply = Hello()
         if hello.nixl_agent:
             if not server.nixl:
                 raise InvalidRequest("the shard was started without NIXL; serve with --nixl")
-            self._peer, reply = server.nixl.meet(hello), server.nixl.hello.SerializeToString()
+            self._peer = server.nixl.meet(hello)
+            reply.MergeFrom(server.nixl.hello)
         server.admit(self)
-        yield from self._write(memoryview(frames.small_frame(KIND_OK, reply)))
+        if window := server.open_window(hello):
+            self._window, reply.window_name = window, hello.window_name
+        yield from self._write(memoryview(frames.small_frame(KIND_OK, reply.SerializeToString())))
 
-    def _answer(self, head: bytes) -> Waiting:
-        server = self._server
-        layer, tokens, caller, fp8, body, address = self._plans.get(head) or self._plan(head)
-        request = Request(layer, tokens, caller, fp8, body, remote=bool(address))
-        size = body.hidden if address else body.end
-        self.owed, self.bulk = True, tokens >= BULK_TOKENS and not address
+    def _answer(self, inbox: memoryview) -> Waiting:
+        """Most requests arrive whole, so each step first tries to do without waiting."""
+        server, connection = self._server, self.connection
+        if (count := connection.receive(inbox)) < HEAD_BYTES:
+            yield from self._read(inbox[count:HEAD_BYTES])
+            count = HEAD_BYTES
+        head, early = inbox[:HEAD_BYTES].tobytes(), count - HEAD_BYTES
+        layer, tokens, caller, fp8, body, size, home, address = self._plans.get(head) or self._plan(
+            head
+        )
+        if early > size:
+            raise InvalidRequest("a frame came before the answer to the one before")
+        request = Request(layer, tokens, caller, fp8, body, 0, 0, home)
+        self.owed, self.bulk = True, tokens >= BULK_TOKENS and not home
         try:
             server.reserve(self, request)
         except Overloaded as error:
-            for done in range(0, size, STEP_BYTES):
+            for done in range(early, size, STEP_BYTES):
                 yield from self._read(_SINK[: size - done])
             yield from self._refuse(error)
             return
 
-        start = request.offset
-        yield from self._read(server.memory[start : start + size])
+        memory, start = server.memory, request.offset
+        memory[start : start + early] = inbox[HEAD_BYTES:count]
+        if early < size:
+            yield from self._read(memory[start + early : start + size])
         if address:
             yield from self._fetch(request, address)
-        ids = server.memory[start + body.ids : start + body.ids_end]
+        ids = memory[start + body.ids : start + body.ids_end].tobytes()
         try:
             server.submit(self, request, ids)
         except Error as error:
@@ -141,21 +173,23 @@ class Session:
         yield EVENT_READ
         if not request.done:
             raise ConnectionAbortedError("the caller hung up, or spoke out of turn")
-        self.owed, counted = False, ids.tobytes()
+        self.owed = False
         if address:
             yield from self._lend(request)
+        elif home:
+            yield from self._write(_DONE)
         else:
             # The reply's head goes just before its rows, over the ids, to make one run of bytes.
             size = tokens * server.spec.hidden * 2
-            reply = server.memory[request.rows - frames.HEAD_BYTES : request.rows + size]
-            reply[: frames.HEAD_BYTES] = frames.result_head(size)
+            reply = memory[request.rows - HEAD_BYTES : request.rows + size]
+            reply[:HEAD_BYTES] = frames.result_head(size)
             yield from self._write(reply)
         server.release(self)
-        server.holdings.count(layer, counted)
+        server.holdings.count(layer, ids)
 
-    def _plan(self, head: bytes) -> tuple[int, int, int, bool, frames.Body, int]:
+    def _plan(self, head: bytes) -> _Plan:
         """A FORWARD frame's fields, checked. Decoding repeats its heads, so they are kept."""
-        header, spec = frames.unpack(head), self._server.spec
+        header, spec, nixl = frames.unpack(head), self._server.spec, self._server.nixl
         layer, tokens, fp8 = header.layer, header.tokens, header.fp8
         if header.kind != KIND_FORWARD:
             raise InvalidRequest(f"expected a FORWARD frame, not kind {header.kind}")
@@ -165,16 +199,25 @@ class Session:
             raise InvalidRequest(f"a frame holds 1 to {frames.MAX_TOKENS} tokens, not {tokens}")
         if fp8 and not spec.layers[layer].fp8_activations:
             raise InvalidRequest(f"layer {layer} keeps 16-bit activations, so it takes no FP8")
-        if header.address and not self._peer:
-            raise InvalidRequest("the frame has an address, but the greeting named no NIXL agent")
+        home: Arena | Window | None = None
+        if header.address:
+            if not (nixl and self._peer):
+                raise InvalidRequest("the frame has an address, but the greeting had no NIXL agent")
+            home = nixl.arena
+        elif header.shared:
+            if not self._window or tokens * spec.hidden * 2 > self._window.size:
+                raise InvalidRequest(f"the connection has no window that holds {tokens} tokens")
+            home = self._window
         body = frames.body_of(spec, tokens, fp8)
-        if header.size != (size := body.hidden if header.address else body.end):
+        if header.size != (size := body.hidden if home else body.end):
             raise InvalidRequest(
                 f"the frame claims {header.size} bytes, but {tokens} tokens take {size}"
             )
         if len(self._plans) == _PLANS:
             self._plans.clear()
-        plan = self._plans[head] = layer, tokens, header.caller, fp8, body, header.address
+        self._plans[head] = plan = _Plan(
+            layer, tokens, header.caller, fp8, body, size, home, header.address
+        )
         return plan
 
     def _fetch(self, request: Request, address: int) -> Waiting:
@@ -189,14 +232,14 @@ class Session:
     def _lend(self, request: Request) -> Waiting:
         nixl = self._server.nixl
         assert nixl
-        header = Header(kind=KIND_OK, address=nixl.address(request.rows))
+        header = Header(kind=KIND_OK, address=nixl.arena.address + request.rows)
         yield from self._write(memoryview(frames.pack(header)))
         for _ in self._read(self._head):
             nixl.drive()
             yield EVENT_WRITE
         if frames.unpack(self._head.tobytes()).kind != KIND_RELEASE:
             raise InvalidRequest("expected a RELEASE frame")
-        yield from self._write(memoryview(frames.result_head(0)))
+        yield from self._write(_DONE)
 
     def _refuse(self, error: Error) -> Waiting:
         self.owed = self.bulk = False

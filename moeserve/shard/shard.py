@@ -82,7 +82,7 @@ class Shard:
         self._arena = Arena(limits.queue_bytes, torch.device("cpu"), pinned=device.type == "cuda")
         self._waker = Waker()
         far = Nixl(device, credentials, is_loopback(host)) if nixl else None
-        self._executor = self._open_executor(spec, (far or self._arena).memory)
+        self._executor = self._open_executor(spec)
         self._server = Server(
             *(spec, source.fingerprint, rows, credentials, limits, self._holdings),
             *(self._arena, far, self._executor, self._waker, self.metrics),
@@ -187,12 +187,12 @@ class Shard:
     def _open_store(self, spec: ModelSpec, slots: Mapping[Layout, int]) -> ExpertStore:
         return open_store(spec, len(self._rows), slots, self._device)
 
-    def _open_executor(self, spec: ModelSpec, remote: torch.Tensor) -> Executor:
+    def _open_executor(self, spec: ModelSpec) -> Executor:
         if self._device.type != "cuda":
-            return CpuExecutor(spec, self._store, self._arena.memory, remote, self._waker)
+            return CpuExecutor(spec, self._store, self._arena.memory, self._waker)
         from moeserve.shard.gpu_executor import GpuExecutor
 
-        return GpuExecutor(spec, self._store, self._arena.memory, remote, self._device)
+        return GpuExecutor(spec, self._store, self._arena.memory, self._device)
 
     def _serve(self, listener: Any) -> None:
         try:

@@ -1,6 +1,6 @@
 """Merges requests into one batch on the GPU, and returns each its result.
 
-The kernels read and write the pinned arena directly, guided by a small table in pinned memory. So
+The kernels read and write requests where they lie, guided by a small table in pinned memory. So
 the host copies nothing, and a whole pass is one graph launch, however many requests share it.
 """
 
@@ -17,31 +17,25 @@ from moeserve.shard.store import Program
 from moeserve.spec.model import ModelSpec
 from moeserve.wire.frames import ALIGNMENT
 
-_ENTRY = struct.Struct("4i")  # body and rows in ALIGNMENT bytes; the first row; the counts below
-_TOKENS, _FP8, _REMOTE, _LAYER_SHIFT = 0xFFF, 1 << 12, 1 << 13, 14
+# Per request: its rows' distance from the arena in bytes, then bit fields. From the lowest: its
+# tokens (10), FP8 (1), first row in the batch (12), body's offset in ALIGNMENTs (24), and layer.
+_ENTRY = struct.Struct("2q")
 
 
 @triton.jit
 def _gather(  # type: ignore[no-untyped-def]
     table, arena, layer, hidden, ids, weights, targets,
-    remote_shift,  # from the arena's address to the NIXL arena's, in bytes
     H: tl.constexpr, K: tl.constexpr, ENTRIES: tl.constexpr, UNIT: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_K: tl.constexpr, ROW_ALIGNMENT: tl.constexpr,
 ):  # fmt: skip
     """One program fills one row of the batch. A row that no request owns gets ids of -1."""
     row = tl.program_id(0)
-    fields = tl.arange(0, 4)[None, :]
-    entries = tl.load(table + tl.arange(0, ENTRIES)[:, None] * 4 + fields)
-    firsts = tl.sum(tl.where(fields == 2, entries, 0), 1)
-    counts = tl.sum(tl.where(fields == 3, entries, 0), 1)
-    mine = (firsts <= row) & (row < firsts + (counts & 0xFFF))
-    body = tl.sum(tl.where(mine[:, None] & (fields == 0), entries, 0)).to(tl.int64) * UNIT
-    rows = tl.sum(tl.where(mine[:, None] & (fields == 1), entries, 0)).to(tl.int64) * UNIT
-    index = row - tl.sum(tl.where(mine, firsts, 0))
-    count = tl.sum(tl.where(mine, counts, 0))
-    tokens, fp8 = count & 0xFFF, (count >> 12) & 1
-    rows += ((count >> 13) & 1).to(tl.int64) * remote_shift
-    live = tokens > 0
+    places, packed = tl.split(tl.load(table + tl.arange(0, 2 * ENTRIES)).reshape(ENTRIES, 2))
+    firsts = (packed >> 11) & 0xFFF
+    mine = (firsts <= row) & (row < firsts + (packed & 0x3FF))
+    rows, fields = tl.sum(tl.where(mine, places, 0)), tl.sum(tl.where(mine, packed, 0))
+    tokens, fp8, index = fields & 0x3FF, (fields >> 10) & 1, row - ((fields >> 11) & 0xFFF)
+    body, live = ((fields >> 23) & 0xFFFFFF) * UNIT, tokens > 0
 
     k = tl.arange(0, BLOCK_K)
     floats = arena.to(tl.pointer_type(tl.float32)) + body // 4
@@ -71,7 +65,7 @@ def _gather(  # type: ignore[no-untyped-def]
     tl.store(targets + row * 2, target)
     tl.store(targets + row * 2 + 1, live.to(tl.int64))
     if row == 0:
-        tl.store(layer, count >> 14)
+        tl.store(layer, (fields >> 47).to(tl.int32))
 
 
 @triton.jit
@@ -91,11 +85,11 @@ def _scatter(  # type: ignore[no-untyped-def]
 class Staging:
     """Its tensors are allocated once, since graphs hold their addresses."""
 
-    def __init__(self, spec: ModelSpec, arena: Tensor, remote: Tensor, device: torch.device):
+    def __init__(self, spec: ModelSpec, arena: Tensor, device: torch.device):
         self._arena = arena
-        self._remote_shift = remote.data_ptr() - arena.data_ptr()
+        self._base = arena.data_ptr()
         self._table = torch.zeros(
-            MAX_PASS_REQUESTS * 4, dtype=torch.int32, pin_memory=device.type == "cuda"
+            MAX_PASS_REQUESTS * 2, dtype=torch.int64, pin_memory=device.type == "cuda"
         )
         self._entries = self._table.numpy().data.cast("B")
         self._used = 0  # bytes of the table
@@ -119,10 +113,9 @@ class Staging:
         """Fill the table. Returns the batch's tokens."""
         entries, at, first = self._entries, 0, 0
         for request in batch:
-            count = request.tokens | request.fp8 * _FP8 | request.remote * _REMOTE
-            count |= request.layer << _LAYER_SHIFT
-            body, rows = request.offset // ALIGNMENT, request.rows // ALIGNMENT
-            _ENTRY.pack_into(entries, at, body, rows, first, count)
+            fields = request.tokens | request.fp8 << 10 | first << 11
+            fields |= request.offset // ALIGNMENT << 23 | request.layer << 47
+            _ENTRY.pack_into(entries, at, request.home.address + request.rows - self._base, fields)
             at += _ENTRY.size
             first += request.tokens
         if at < self._used:
@@ -134,7 +127,7 @@ class Staging:
         """The batch that the table describes, padded to `size` tokens."""
         _gather[(size,)](
             self._table, self._arena, self._layer, self._hidden.view(torch.int16), self._ids,
-            self._weights, self._targets, self._remote_shift,
+            self._weights, self._targets,
             K=self._top_k, BLOCK_K=triton.next_power_of_2(self._top_k),
             ENTRIES=MAX_PASS_REQUESTS, UNIT=ALIGNMENT, **self._shape,
         )  # fmt: skip

@@ -33,7 +33,7 @@ KIND_MOVED: Kind
 KIND_UNAVAILABLE: Kind
 
 class Header(_message.Message):
-    __slots__ = ("kind", "size", "layer", "tokens", "fp8", "caller", "address")
+    __slots__ = ("kind", "size", "layer", "tokens", "fp8", "caller", "address", "shared")
     KIND_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     LAYER_FIELD_NUMBER: _ClassVar[int]
@@ -41,6 +41,7 @@ class Header(_message.Message):
     FP8_FIELD_NUMBER: _ClassVar[int]
     CALLER_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
     kind: Kind
     size: int
     layer: int
@@ -48,10 +49,11 @@ class Header(_message.Message):
     fp8: bool
     caller: int
     address: int
-    def __init__(self, kind: _Optional[_Union[Kind, str]] = ..., size: _Optional[int] = ..., layer: _Optional[int] = ..., tokens: _Optional[int] = ..., fp8: bool = ..., caller: _Optional[int] = ..., address: _Optional[int] = ...) -> None: ...
+    shared: bool
+    def __init__(self, kind: _Optional[_Union[Kind, str]] = ..., size: _Optional[int] = ..., layer: _Optional[int] = ..., tokens: _Optional[int] = ..., fp8: bool = ..., caller: _Optional[int] = ..., address: _Optional[int] = ..., shared: bool = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("version", "token", "fingerprint", "slice_start", "slice_stop", "nixl_agent", "nixl_device")
+    __slots__ = ("version", "token", "fingerprint", "slice_start", "slice_stop", "nixl_agent", "nixl_device", "window_pid", "window_fd", "window_name")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +61,9 @@ class Hello(_message.Message):
     SLICE_STOP_FIELD_NUMBER: _ClassVar[int]
     NIXL_AGENT_FIELD_NUMBER: _ClassVar[int]
     NIXL_DEVICE_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_PID_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FD_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_NAME_FIELD_NUMBER: _ClassVar[int]
     version: int
     token: str
     fingerprint: str
@@ -66,4 +71,7 @@ class Hello(_message.Message):
     slice_stop: int
     nixl_agent: bytes
     nixl_device: int
-    def __init__(self, version: _Optional[int] = ..., token: _Optional[str] = ..., fingerprint: _Optional[str] = ..., slice_start: _Optional[int] = ..., slice_stop: _Optional[int] = ..., nixl_agent: _Optional[bytes] = ..., nixl_device: _Optional[int] = ...) -> None: ...
+    window_pid: int
+    window_fd: int
+    window_name: str
+    def __init__(self, version: _Optional[int] = ..., token: _Optional[str] = ..., fingerprint: _Optional[str] = ..., slice_start: _Optional[int] = ..., slice_stop: _Optional[int] = ..., nixl_agent: _Optional[bytes] = ..., nixl_device: _Optional[int] = ..., window_pid: _Optional[int] = ..., window_fd: _Optional[int] = ..., window_name: _Optional[str] = ...) -> None: ...

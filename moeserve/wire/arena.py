@@ -13,6 +13,7 @@ class Arena:
     def __init__(self, size: int, device: torch.device, pinned: bool = False) -> None:
         pages = size // PAGE
         self.memory = torch.empty(pages * PAGE, dtype=torch.uint8, device=device, pin_memory=pinned)
+        self.address, self.pinned = self.memory.data_ptr(), pinned
         self.used = 0  # bytes
         self._taken = bytearray(pages)
 

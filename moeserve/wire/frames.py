@@ -62,9 +62,12 @@ def small_frame(kind: int, body: bytes = b"") -> bytes:
 
 # Decoding repeats the same few heads, and looking one up is far quicker than protobuf.
 @lru_cache(4096)
-def forward_head(size: int, layer: int, tokens: int, fp8: bool, caller: int, address: int) -> bytes:
-    fields = {"layer": layer, "tokens": tokens, "fp8": fp8, "caller": caller, "address": address}
-    return pack(Header(kind=KIND_FORWARD, size=size, **fields))  # type: ignore[arg-type]
+def forward_head(
+    size: int, layer: int, tokens: int, fp8: bool, caller: int, address: int, shared: bool
+) -> bytes:
+    header = Header(kind=KIND_FORWARD, size=size, layer=layer, tokens=tokens, fp8=fp8)
+    header.caller, header.address, header.shared = caller, address, shared
+    return pack(header)
 
 
 @lru_cache(MAX_TOKENS)

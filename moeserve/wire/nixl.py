@@ -44,12 +44,11 @@ class Nixl:
         except ImportError as error:
             raise InvalidRequest(f"{error}: pip install 'moeserve[nixl]'") from None
 
-        self._arena = Arena(ARENA_BYTES, device)
-        self.memory = self._arena.memory
-        self._device = self.memory.get_device()
+        self.arena = Arena(ARENA_BYTES, device)
+        self._device = self.arena.memory.get_device()
         config = nixl_agent_config(enable_prog_thread=False)  # it would spin while all is idle
         self._agent = nixl_agent(f"moeserve-{uuid.uuid4().hex}", config)
-        self._agent.register_memory(self.memory)
+        self._agent.register_memory(self.arena.memory)
         self.hello = Hello(nixl_agent=self._agent.get_agent_metadata(), nixl_device=self._device)
         self._lock = threading.RLock()
         self._connections: Counter[str] = Counter()  # by peer
@@ -81,7 +80,7 @@ class Nixl:
             for region, held in list(self._retired.items()):
                 del self._retired[region]
                 self.free(region, held)
-            return self._arena.take(size)
+            return self.arena.take(size)
 
     def free(self, region: int, size: int) -> None:
         """A region that a read may still fill stays taken until that read has ended."""
@@ -91,15 +90,12 @@ class Nixl:
             if region in self._reads:
                 self._retired[region] = size
             else:
-                self._arena.free(region, size)
-
-    def address(self, offset: int) -> int:
-        return self.memory.data_ptr() + offset
+                self.arena.free(region, size)
 
     def read(self, peer: Peer, address: int, region: int, offset: int, size: int) -> None:
         """Start copying from `peer` to `offset`, which lies in `region`."""
         with self._lock, _as_connection_error():
-            here = self._span(self.address(offset), size, self._device)
+            here = self._span(self.arena.address + offset, size, self._device)
             there = self._span(address, size, peer.device)
             handle = self._agent.initialize_xfer("READ", here, there, peer.name)
             self._reads.setdefault(region, []).append((handle, peer))

@@ -87,7 +87,7 @@ def test_a_device_frontend_sends_fp8_and_combines_what_comes_back(groups):
     payload = DevicePayload(batch, dispatch, Buffer(pinned=False), fp8=True)
     landing, copies = payload.prepare(), torch.zeros(40, 1)
     for part in dispatch.parts:
-        scales, rows, _ = payload.outgoing(part.start, part.stop)
+        scales, rows = payload.outgoing(part.start, part.stop)
         values = torch.from_numpy(rows).view(torch.float8_e4m3fn).float()
         echoed = (
             values * torch.frombuffer(bytearray(scales), dtype=torch.float32)[:, None]

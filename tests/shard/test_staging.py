@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -40,7 +41,9 @@ def test_requests_are_merged_and_each_gets_its_own_rows_back(top_k, hidden):
         arena[offset : offset + body.ids_end] = routing
         start = offset + body.hidden
         (remote if far else arena)[start : start + rows.nbytes] = as_bytes(rows)
-        requests.append(Request(5, tokens, 0, fp8, body, offset, start, far))
+        memory = remote if far else arena
+        home = SimpleNamespace(far=far, address=memory.data_ptr())
+        requests.append(Request(5, tokens, 0, fp8, body, offset, 0, home, start))
         x = (rows.float() * scales).bfloat16() if fp8 else x
         batches.append((x, ids, weights.nan_to_num()))
     before, seen = [arena.clone(), remote.cpu().clone()], []
@@ -49,8 +52,8 @@ def test_requests_are_merged_and_each_gets_its_own_rows_back(top_k, hidden):
         seen.extend(tensor.cpu().clone() for tensor in (layer, hidden, ids, weights))
         out.copy_(-hidden)
 
-    staging = Staging(spec, arena, remote, DEVICE)
-    staging.describe([*requests, Request(5, 4)])  # a longer table, of which nothing may remain
+    staging = Staging(spec, arena, DEVICE)
+    staging.describe([*requests, requests[0]])  # a longer table, of which nothing may remain
     assert staging.describe(requests) == 10
     with np.errstate(all="ignore"):
         staging.run(negate, 16)
@@ -61,7 +64,7 @@ def test_requests_are_merged_and_each_gets_its_own_rows_back(top_k, hidden):
         assert torch.equal(got[:10], torch.cat(parts))
     assert (seen[2][10:] == -1).all()
     for request, (x, _, _) in zip(requests, batches, strict=True):
-        before[request.remote][request.rows : request.rows + x.nbytes] = as_bytes(-x)
+        before[request.home.far][request.rows : request.rows + x.nbytes] = as_bytes(-x)
     assert all(map(torch.equal, after, before))
 
 
@@ -75,7 +78,7 @@ from moeserve.spec.scheme import Format, Scheme
 compiled = compile_for(90)
 memory = torch.empty(128, dtype=torch.uint8)
 spec = SHAPES["dsv3-tp8"].spec(Scheme(Format.FP8_BLOCK))
-staging = Staging(spec, memory, memory, torch.device("cpu"))
+staging = Staging(spec, memory, torch.device("cpu"))
 for size in (1, 32):
     staging.run(lambda *args: None, size)
 assert len(compiled) == 2

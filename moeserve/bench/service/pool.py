@@ -76,7 +76,7 @@ class _Echo:
 class EchoShard(Shard):
     """The real server without weights or arithmetic, for timing the wire alone."""
 
-    def _open_executor(self, spec: ModelSpec, remote: torch.Tensor) -> Executor:
+    def _open_executor(self, spec: ModelSpec) -> Executor:
         return _Echo()
 
     def _load(self, experts: Mapping[int, Sequence[int]], progress: Progress | None) -> None: ...
