@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from threading import Barrier
 from typing import Any
@@ -18,7 +18,8 @@ from safetensors.torch import save_file
 from moeserve.bench.shapes import Shape, random_matrix
 from moeserve.checkpoint.index import INDEX
 from moeserve.checkpoint.source import Checkpoint
-from moeserve.shard.store import open_store
+from moeserve.errors import InvalidRequest
+from moeserve.shard.store import ExpertStore, open_store
 from moeserve.spec.families import FAMILIES
 from moeserve.spec.memory import even_slots, slot_bytes
 from moeserve.spec.placement import split_rows
@@ -32,6 +33,8 @@ DECLARATIONS = {
 }
 _FAMILY = "qwen3_moe"
 _READ_BYTES = 8 << 20
+
+Work = Callable[[], int]  # returns the bytes of weights that it keeps on the host
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,9 @@ def measure(
     gets typed weights onto the device. `load` also puts them into the shard's store.
     """
     check_shard_count(shards, tp, 1)
+    split_rows(checkpoint.spec.intermediate, tp)
+    if shards // tp > checkpoint.spec.experts:
+        raise InvalidRequest(f"--shards {shards} leaves some without an expert; use fewer")
     paths = checkpoint.download()
     shares = [Share(checkpoint, shard, shards, tp, device) for shard in range(shards)]
     seconds: dict[str, float] = {}
@@ -98,10 +104,10 @@ def measure(
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(shards, context) as pool:
         barrier = manager.Barrier(shards)
-        for stage in [*_STAGES] * repeats:
-            if cold:
-                _evict(paths)
-            jobs = [pool.submit(_run, stage, share, barrier) for share in shares]
+        for stage in ["load", "read", "plain"] * repeats:
+            jobs = [
+                pool.submit(_run, stage, share, barrier, paths if cold else []) for share in shares
+            ]
             times, peaks = zip(*(job.result() for job in jobs), strict=True)
             seconds[stage] = min(max(times), seconds.get(stage, max(times)))
             peak_layers = max(peak_layers, *peaks) if stage == "load" else peak_layers
@@ -128,61 +134,68 @@ def _evict(paths: list[Path]) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _run(stage: str, share: Share, barrier: Barrier) -> tuple[float, float]:
+def _run(stage: str, share: Share, barrier: Barrier, evicted: list[Path]) -> tuple[float, float]:
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // share.shards))
     try:
         work = _STAGES[stage](share)
     except BaseException:
         barrier.abort()
         raise
+    if barrier.wait() == 0:
+        _evict(evicted)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = _peak_bytes()
     barrier.wait()
     start = time.perf_counter()
-    work()
+    kept = work()
     if share.device == "cuda":
         torch.cuda.synchronize()
     seconds = time.perf_counter() - start
-
-    status = dict(re.findall(r"(Vm\w+):\s+(\d+) kB", Path("/proc/self/status").read_text()))
     spec = share.checkpoint.spec
-    slot = slot_bytes(spec, LAYOUTS[spec.format], len(share.rows), share.device)
-    return seconds, 1024 * (int(status["VmHWM"]) - int(status["VmRSS"])) / slot / len(share.experts)
+    layer = slot_bytes(spec, LAYOUTS[spec.format], len(share.rows)) * len(share.experts)
+    return seconds, (_peak_bytes() - before - kept) / layer
 
 
-def _plain(share: Share) -> Callable[[], None]:
+def _peak_bytes() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s+(\d+) kB", Path("/proc/self/status").read_text())[0])
+
+
+def _plain(share: Share) -> Work:
     paths, buffer = share.checkpoint.download(), memoryview(bytearray(_READ_BYTES))
 
-    def work() -> None:
+    def work() -> int:
         for path in paths:
             size = path.stat().st_size
             start, stop = (size * n // share.shards for n in (share.shard, share.shard + 1))
             with path.open("rb", buffering=0) as file:
                 for at in range(start, stop, _READ_BYTES):
                     os.preadv(file.fileno(), [buffer[: stop - at]], at)
+        return 0
 
     return work
 
 
-def _read(share: Share, put: Callable[..., None] = lambda *weights: None) -> Callable[[], None]:
-    checkpoint, experts = share.checkpoint, share.experts
-    torch.zeros(1, device=share.device)  # a GPU's context is not part of loading
+def _read(share: Share, store: ExpertStore | None = None) -> Work:
+    def load(checkpoint: Checkpoint, layer: int, experts: range) -> None:
+        weights = checkpoint.read(layer, experts, share.rows, share.device)
+        if store:
+            store.put(layer, experts, weights)
 
-    def work() -> None:
-        for layer in checkpoint.spec.layers:
-            put(layer, experts, checkpoint.read(layer, experts, share.rows, share.device))
+    def work() -> int:
+        for layer in share.checkpoint.spec.layers:
+            load(share.checkpoint, layer, share.experts)
+        return store.weight_bytes if store and share.device == "cpu" else 0
 
+    # One expert first, since torch loads its own code on first use. The copy keeps the index cold.
+    load(replace(share.checkpoint), min(share.checkpoint.spec.layers), share.experts[:1])
     return work
 
 
-def _load(share: Share) -> Callable[[], None]:
+def _load(share: Share) -> Work:
     spec = share.checkpoint.spec
     slots = even_slots(spec, share.shards, share.tp)
     slots = {layout: count + len(spec.layers) for layout, count in slots.items()}  # uneven shares
-    return _read(share, open_store(spec, len(share.rows), slots, torch.device(share.device)).put)
+    return _read(share, open_store(spec, len(share.rows), slots, torch.device(share.device)))
 
 
-_STAGES: dict[str, Callable[[Share], Callable[[], None]]] = {
-    "plain": _plain,
-    "read": _read,
-    "load": _load,
-}
+_STAGES: dict[str, Callable[[Share], Work]] = {"plain": _plain, "read": _read, "load": _load}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,24 +21,30 @@ from moeserve.spec.scheme import Format, ScaleRule
 _BATCH_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 25}
 
 
+class Target(NamedTuple):
+    """What the weights are to become, and where."""
+
+    format: Format
+    rule: ScaleRule
+    device: torch.device
+
+
 def read_experts(
     index: TensorIndex,
     stored: ModelSpec,
     layer: int,
     experts: Sequence[int],
     rows: range,
-    format: Format,
-    rule: ScaleRule,
-    device: torch.device,
+    target: Target,
 ) -> ExpertWeights:
     gate, up, down = _locate(index, stored, layer, experts)
-    hidden = range(stored.hidden)
+    hidden, device = range(stored.hidden), target.device
     # An expert's output is the sum over its slices, so only one of them may add this.
     down_bias = down.read_bias(hidden, device) if rows.start == 0 else None
     return ExpertWeights(
-        _read(gate, rows, hidden, format, rule, device),
-        _read(up, rows, hidden, format, rule, device),
-        _read(down, hidden, rows, format, rule, device),
+        _read(gate, rows, hidden, target),
+        _read(up, rows, hidden, target),
+        _read(down, hidden, rows, target),
         gate.read_bias(rows, device),
         up.read_bias(rows, device),
         down_bias,
@@ -107,16 +114,9 @@ def _locate(
     )
 
 
-def _read(
-    projection: Projection,
-    rows: range,
-    columns: range,
-    format: Format,
-    rule: ScaleRule,
-    device: torch.device,
-) -> Matrix:
+def _read(projection: Projection, rows: range, columns: range, target: Target) -> Matrix:
     """Whatever needs converting goes a few experts at a time, to bound the temporaries."""
-    as_stored = format is projection.format
+    as_stored, device = target.format is projection.format, target.device
     if (
         as_stored
         and not projection.transposed
@@ -131,7 +131,7 @@ def _read(
         if as_stored:
             matrix = part.read(rows, columns, device)
         else:
-            matrix = _quantized(part, rows, columns, format, rule, device)
+            matrix = _quantized(part, rows, columns, target)
         if start == 0:
             values = matrix.values.new_empty(count, *matrix.values.shape[1:])
             scales = matrix.scales
@@ -144,15 +144,9 @@ def _read(
     return Matrix(matrix.layout, values, scales)
 
 
-def _quantized(
-    projection: Projection,
-    rows: range,
-    columns: range,
-    format: Format,
-    rule: ScaleRule,
-    device: torch.device,
-) -> Matrix:
+def _quantized(projection: Projection, rows: range, columns: range, target: Target) -> Matrix:
     """A scale that spans slices is taken over all of them, so that `--tp` cannot change it."""
+    format, rule, device = target
     span_rows, span_columns = rows, columns
     if format in (Format.FP8_CHANNEL, Format.FP8_TENSOR):
         span_columns = range(projection.shape[1])

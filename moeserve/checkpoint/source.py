@@ -96,7 +96,7 @@ class Checkpoint:
     ) -> "ExpertWeights":
         import torch
 
-        from moeserve.checkpoint.reader import read_experts
+        from moeserve.checkpoint.reader import Target, read_experts
 
         spec = self.spec
         rows = range(spec.intermediate) if rows is None else rows
@@ -109,10 +109,8 @@ class Checkpoint:
             raise InvalidRequest(
                 f"{rows} is not a slice of {spec.intermediate} rows on block edges"
             )
-        format, rule = spec.layers[layer].format, self.mx_scale_rule
-        return read_experts(
-            self.index, self.stored, layer, experts, rows, format, rule, torch.device(device)
-        )
+        target = Target(spec.layers[layer].format, self.mx_scale_rule, torch.device(device))
+        return read_experts(self.index, self.stored, layer, experts, rows, target)
 
     def other_tensors(self) -> list[str]:
         """The names of all tensors but the routed experts': what a frontend keeps."""
