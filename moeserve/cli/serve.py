@@ -1,7 +1,6 @@
 """`moeserve serve`."""
 
 import signal
-import time
 from contextlib import ExitStack, suppress
 from typing import Annotated, Any
 
@@ -87,8 +86,7 @@ def command(
             f"({devices}) at {service.address}",
             flush=True,
         )
-        while True:
-            time.sleep(1)  # a signal that lands on another thread does not cut a sleep short
+        service.wait()
 
 
 def _stop(*_: object) -> None:

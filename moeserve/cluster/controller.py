@@ -63,14 +63,14 @@ class Controller:
     async def scale(self, shards: int) -> dict[str, Any]:
         fleet, settings = self._fleet, self._fleet.job.settings
         check_shard_count(shards, settings.tp, settings.copies)
-        self._check_started()
+        await self._check_started()
         async with self._changing(f"scaling to {shards} shards"):
             moved = await fleet.resize(shards) if shards != len(fleet.members) else 0
             await self._meet_settings()
         return {"shards": shards, "moved": moved}
 
     async def rebalance(self) -> dict[str, float]:
-        self._check_started()
+        await self._check_started()
         async with self._changing("rebalancing"):
             return await self._fleet.rebalance()
 
@@ -172,7 +172,8 @@ class Controller:
             self._change = None
             self._work.discard(task)
 
-    def _check_started(self) -> None:
+    async def _check_started(self) -> None:
+        await self._adopted.wait()
         if not self._fleet.placement.shards:
             raise Unavailable("the pool is still starting")
 

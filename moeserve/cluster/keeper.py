@@ -12,11 +12,10 @@ from ray.exceptions import GetTimeoutError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from moeserve.cluster.controller import Controller
-from moeserve.cluster.job import CONTROLLER, Job, open_checkpoint
+from moeserve.cluster.job import CONTROLLER, Job
 from moeserve.cluster.link import ANSWER_S, call
-from moeserve.cluster.runtime import with_device
+from moeserve.cluster.runtime import in_touch, own_node
 from moeserve.errors import Error, Unavailable
-from moeserve.spec.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -32,13 +31,11 @@ class Keeper:
     in which another keeper can take over; so a pool whose service was deleted frees its devices.
     """
 
-    def __init__(self, job: Job | Settings) -> None:
-        if isinstance(job, Settings):
-            checkpoint = open_checkpoint(job)
-            job = Job(with_device(job), checkpoint, checkpoint.fingerprint)
+    def __init__(self, job: Job) -> None:
         self._job = job
         self._id = uuid4().hex
         self._controller: Any = None
+        self._stranded = False
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._keep, name="keeper", daemon=True)
         self._thread.start()
@@ -61,6 +58,14 @@ class Keeper:
             return call(self._controller, "problem")
         return None
 
+    def wait(self) -> None:
+        while not self._closed.wait(_BEAT_S):  # an endless wait would miss signals on other threads
+            if self._stranded:
+                raise Unavailable(
+                    "Ray has lost the node that this service was attached to; start it again. "
+                    "With --name it takes over the shards that are still running"
+                )
+
     def close(self) -> None:
         """End the shards now, unless another keeper has them too."""
         self._closed.set()
@@ -75,19 +80,28 @@ class Keeper:
         while not self._closed.is_set():
             try:
                 if self._controller is None:
+                    if not own_node()["Alive"]:
+                        self._stranded = True
+                        return
                     self._controller, patience = self._start_controller(), _START_S
                 job = self._job
                 beat = self._controller.keep.remote(self._id, None if job is told else job)
                 if self._answered(beat, patience):
                     told, patience = job, int(job.settings.frozen_after)
                 elif not self._closed.is_set():
-                    logger.warning("the controller is silent; replacing it")
-                    ray.kill(self._controller)
-                    self._controller = None
+                    self._end_silent_controller()
             except (RayError, OSError, ValueError) as error:
                 logger.warning("the controller is gone (%s); replacing it", type(error).__name__)
                 self._controller = None
             self._closed.wait(_BEAT_S)
+
+    def _end_silent_controller(self) -> None:
+        if in_touch():
+            logger.warning("the controller is silent; replacing it")
+            ray.kill(self._controller)
+            self._controller = None
+        elif not own_node()["Alive"]:
+            self._controller = None
 
     def _answered(self, answer: Any, seconds: int) -> bool:
         for _ in range(seconds):  # in ticks, so that a pause of this process does not count

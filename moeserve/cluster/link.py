@@ -38,6 +38,7 @@ class Link:
     """Passes each new topology on. While the controller is away, the last one stays in force."""
 
     def __init__(self) -> None:
+        self.refusal: str | None = None  # new settings that were not applied; shown as the error
         self._controller: Any = None
         self._status: dict[str, Any] = {"ready": False, "shards": []}
         self._endpoints: dict[int, str] = {}
@@ -53,10 +54,10 @@ class Link:
 
     def status(self) -> dict[str, Any]:
         try:
-            self._status = call(self._controller, "status", timeout=_STATUS_S)
+            status = self._status = call(self._controller, "status", timeout=_STATUS_S)
         except Unavailable:
-            return self._status | {"controller": {"pid": None, "state": "unreachable"}}
-        return self._status
+            status = self._status | {"controller": {"pid": None, "state": "unreachable"}}
+        return status | {"error": self.refusal} if self.refusal else status
 
     def scale(self, shards: int) -> dict[str, Any]:
         return call(self._controller, "scale", shards, timeout=None)

@@ -10,6 +10,7 @@ import ray
 from ray.exceptions import ActorDiedError, RayError
 
 from moeserve.cluster.job import Job, Order, Report
+from moeserve.cluster.runtime import in_touch
 from moeserve.cluster.shard_actor import ShardActor
 from moeserve.errors import Error
 from moeserve.spec.capacity import Device
@@ -138,7 +139,8 @@ class Member:
             silent += 1
             patience = self.job.settings.frozen_after * (1 if self.address else _SLOW_PATIENCE)
             if silent >= patience and self.state != "pending":
-                await self._restart(f"it was silent for {silent} s")
+                if await asyncio.to_thread(in_touch) and not answer.done():
+                    await self._restart(f"it was silent for {silent} s")
                 silent = 0
         if isinstance(result := answer.result(), Exception):
             raise result

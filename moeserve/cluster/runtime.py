@@ -9,8 +9,9 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 from unittest import mock
@@ -26,6 +27,7 @@ from moeserve.spec.settings import Settings
 
 SHARED_MEMORY = "/dev/shm"
 LOOPBACK_ENVIRONMENT = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
+_PROMPT_S = 2.0
 _DEFAULT_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_gcs_rpc_server_reconnect_timeout_s": "86400",  # Ray's 60 s would end a healthy pool
@@ -106,6 +108,23 @@ def actor_names(namespace: str) -> set[str]:
     """Asks Ray's head, where `ray.get_actor` may answer from a cache."""
     actors = ray.util.list_named_actors(all_namespaces=True)
     return {actor["name"] for actor in actors if actor["namespace"] == namespace}
+
+
+def own_node() -> dict[str, Any]:
+    """As Ray's head sees it; blocks while the head is away."""
+    here = ray.get_runtime_context().get_node_id()
+    return next((node for node in ray.nodes() if node["NodeID"] == here), {"Alive": False})
+
+
+def in_touch() -> bool:
+    """Whether another actor's silence can be blamed on it, and not on this node's network.
+
+    A kill sent from behind a partition would wait, and hit a healthy actor once that heals.
+    """
+    asked = time.monotonic()
+    with suppress(RayError, OSError):
+        return own_node()["Alive"] and time.monotonic() - asked < _PROMPT_S
+    return False
 
 
 def check_shared_memory(needed: int = OBJECT_STORE_BYTES, path: str = SHARED_MEMORY) -> None:

@@ -72,13 +72,6 @@ class Router:
         self.link.close()
 
 
-def start_router(settings: Settings, namespace: str, share_port: bool = False) -> Router:
-    """For a process that is connected to Ray, where a `Keeper` elsewhere keeps the pool."""
-    router = Router(settings, credentials_for(settings), share_port)
-    router.follow(namespace)
-    return router
-
-
 class Service:
     """A running service. Closing it ends all that it started."""
 
@@ -100,7 +93,7 @@ class Service:
             fingerprint = checkpoint.fingerprint
             cleanup.enter_context(connected(settings.ray_address))
             settings = replace(with_device(settings), name=settings.name or uuid4().hex[:8])
-            keeper = Keeper(
+            self._keeper = keeper = Keeper(
                 Job(settings, checkpoint, fingerprint, replace(credentials, admin_token=None))
             )
             cleanup.callback(keeper.close)
@@ -111,6 +104,10 @@ class Service:
 
     def status(self) -> dict[str, Any]:
         return self._router.link.status() | {"ready": self._router.service.ready}
+
+    def wait(self) -> None:
+        """Block until another thread closes the service. Raises if it cannot go on."""
+        self._keeper.wait()
 
     def close(self) -> None:
         self._cleanup.close()

@@ -21,7 +21,7 @@ from moeserve.cluster.job import (
     Report,
     credentials_for,
 )
-from moeserve.cluster.runtime import actor_names
+from moeserve.cluster.runtime import actor_names, own_node
 from moeserve.errors import CheckpointError, Error, Unavailable
 from moeserve.spec.capacity import Device
 from moeserve.spec.settings import ports_from
@@ -107,8 +107,7 @@ class ShardActor:
     def _find_device(self) -> Device:
         import torch
 
-        context = ray.get_runtime_context()
-        node = next(node for node in ray.nodes() if node["NodeID"] == context.get_node_id())
+        node = own_node()
         # Ray's own figures follow a container's limits, which the system's do not.
         self._cores = min(len(psutil.Process().cpu_affinity()), int(node["Resources"]["CPU"]))
         if self._job.settings.device == "cuda":

@@ -17,7 +17,7 @@ from moeserve.wire.credentials import VARIABLES, Credentials
 from tests.network import Host, network
 from tests.services import wait_for
 
-GCS_PORT, REDIS_PORT, ROUTER_PORT = 6379, 6380, 50051
+GCS_PORT, REDIS_PORT = 6379, 6380
 REDIS = shutil.which("redis-server", path=f".tools/kube/bin:{os.environ['PATH']}")
 
 
@@ -53,6 +53,7 @@ class Cluster:
         return self.started[-1]
 
     def start_head(self):
+        (self.folder / "ray/ray_current_cluster").unlink(missing_ok=True)  # as on a new machine
         options = "--head", f"--port={GCS_PORT}", "--num-cpus=0", "--include-dashboard=false"
         assert self._start_node(self.head, *options).wait() == 0, self.log(self.head)
 
@@ -61,13 +62,19 @@ class Cluster:
         for host in self.workers:  # in turn: nodes that share a folder pick names by looking in it
             assert self._start_node(host, address, "--num-cpus=1").wait() == 0, self.log(host)
 
-    def serve(self, host, model, *options):
-        ray = f"--ray-address={self.head.address}:{GCS_PORT}"
-        command = sys.executable, "-m", "moeserve", "serve", model, ray, "--host=0.0.0.0"
-        process = self.run(host, *command, "--device=cpu", *options)
+    def serve(self, host, model):
+        """Each call adds a router to the same pool."""
+        ray = f"{self.head.address}:{GCS_PORT}"
+        # The hosts share a process table, from which Ray would pick any node as the local one.
+        program = (
+            f"import functools, ray; ray.init = functools.partial(ray.init, "
+            f"_node_ip_address={host.address!r}); import moeserve.__main__"
+        )
+        options = f"--ray-address={ray} --host=0.0.0.0 --device=cpu --name=n --shards=3 --copies=2"
+        process = self.run(host, sys.executable, "-c", program, "serve", model, *options.split())
         wait_for(lambda: "Serving" in self.log(host) or process.poll() is not None)
         assert process.poll() is None, self.log(host)
-        return f"{host.address}:{ROUTER_PORT}"
+        return process
 
     def log(self, host):
         return (self.folder / f"{host.address}.log").read_text()

@@ -12,8 +12,9 @@ import moeserve
 from moeserve.bench.chaos_traffic import make_cases
 from moeserve.checkpoint.source import Checkpoint
 from moeserve.client import AdminClient
+from moeserve.cluster.job import Job
 from moeserve.cluster.keeper import Keeper
-from moeserve.cluster.service import Service, start_router
+from moeserve.cluster.service import Router, Service
 from moeserve.kernels.reference import relative_error
 from moeserve.spec.settings import Settings
 from moeserve.wire.credentials import Credentials
@@ -171,12 +172,16 @@ def test_a_shard_count_that_cannot_work_is_refused(admin):
 @pytest.mark.slow
 def test_new_settings_apply_to_the_running_pool_and_shards_exit_once_it_is_deleted(traffic_model):
     settings = Settings(traffic_model, name="kept", device="cpu", port=0, linger=8)
-    old = ray.remote(Keeper).remote(settings)
-    router = start_router(settings, ray.get(old.namespace.remote()))
+    checkpoint = Checkpoint.open(traffic_model)
+    job = Job(settings, checkpoint, checkpoint.fingerprint)
+    old = ray.remote(Keeper).remote(job)
+    router = Router(settings, Credentials())
+    router.follow(job.namespace)
     try:
         with traffic(router.service.address, traffic_model):
             (first,) = pids(router.link)
-            new = ray.remote(Keeper).remote(replace(settings, shards=2, rebalance_every=1))
+            settings = replace(settings, shards=2, rebalance_every=1)
+            new = ray.remote(Keeper).remote(replace(job, settings=settings))
             ray.get(new.namespace.remote())
             ray.kill(old)
             wait_for(lambda: len(pids(router.link)) == 2)

@@ -25,7 +25,8 @@ def nodes():
 
 @pytest.fixture(scope="module")
 def address(nodes, traffic_model):
-    return nodes.serve(nodes.workers[0], traffic_model, "--shards=3", "--copies=2")
+    nodes.serve(nodes.workers[0], traffic_model)
+    return f"{nodes.workers[0].address}:50051"
 
 
 @pytest.fixture
@@ -84,13 +85,19 @@ def test_the_head_returns_with_no_reload_and_then_replaces_a_shard(nodes, admin,
     assert pids(wait_until_well(admin, without=victim))[1:] == pids(before)[1:]
 
 
-def test_a_shard_whose_node_is_cut_off_restarts_on_another(nodes, admin, flows):
-    shards = admin.status()["shards"]
+def test_a_shard_whose_node_is_cut_off_restarts_on_another(nodes, admin, flows, traffic_model):
+    before = admin.status()
+    shards = before["shards"]
     lost = next(h for h in nodes.workers[1:] if h.address in {s["node"] for s in shards})
+    stranded = nodes.serve(lost, traffic_model)
     with lost.cut_off():
         flows(100)
         wait_for(lambda: lost.address not in {s["node"] for s in admin.status()["shards"]})
         wait_until_well(admin)
+    assert stranded.wait(120) == 1
+    assert "error: Ray has lost the node" in nodes.log(lost)
     admin.rebalance()
     status = admin.status()
+    assert status["controller"] == before["controller"]
+    assert {s["pid"] for s in shards if s["node"] != lost.address} < set(pids(status))
     assert machines_per_expert(status) == {min(2, len({s["node"] for s in status["shards"]}))}
