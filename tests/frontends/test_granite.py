@@ -42,9 +42,8 @@ def test_vllm_serve_answers_a_chat_like_the_transformers_frontend(address, tmp_p
     expected = logits_of(model, sequence)[0, -len(answer) :].log_softmax(-1)
     found = torch.tensor([token["logprob"] for token in choice["logprobs"]["content"]])
     differences = (found - expected.gather(1, answer[:, None])[:, 0]).abs()
-    print(differences)
     assert differences.mean() < 0.05
-    assert differences.max() < 0.3
+    assert differences.max() < 0.5  # bf16 logits of this size come in steps of 0.125 or 0.25
 
 
 def test_eval_finds_that_quality_holds(address, tmp_path):

@@ -13,7 +13,7 @@ from moeserve.frontends.transformers import load_model
 from moeserve.wire.credentials import Credentials
 from tests import miniatures
 from tests.frontends.engines import Engine, EngineError, Server, error_against
-from tests.frontends.logits import CLOSE, SAME, edit_config, plain, write_tokenizer
+from tests.frontends.logits import SAME, edit_config, plain, write_tokenizer
 from tests.pools import pool
 
 pytestmark = pytest.mark.slow
@@ -153,7 +153,7 @@ def test_expert_parallelism_is_switched_off_and_timeouts_outlast_the_wait(engine
 def test_tensor_and_data_parallel_servers_share_a_pool_and_send_each_token_once(tmp_path):
     folder = write_tokenizer(miniatures.write(tmp_path / "model", "deepseek_v3"))
     with (
-        pool(folder) as service,
+        exact_pool(folder) as service,
         Engine(tmp_path / "tp", service.address) as tensor_parallel,
         Server(
             tmp_path / "dp", folder, service.address, data_parallel_size=2, api_server_count=1
@@ -171,5 +171,4 @@ def test_tensor_and_data_parallel_servers_share_a_pool_and_send_each_token_once(
         assert tokens_sent(service, 1) - before == 3 * 3 * (32 + 5)
         model = load_model(folder, service.address)
         for each in answers:
-            print(error_against(model, each))
-            assert error_against(model, each) < CLOSE / 2
+            assert error_against(model, each) < SAME

@@ -52,5 +52,10 @@ def stream_answer(model: Any, tokenizer: Any, inputs: Any, tokens: int, temperat
         **inputs.to(model.device),
         **{"do_sample": False, **sampling},
         max_new_tokens=tokens,
-        streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
+        streamer=TextStreamer(
+            tokenizer,
+            skip_prompt=True,
+            skip_special_tokens=True,
+            clean_up_tokenization_spaces=False,
+        ),
     )
