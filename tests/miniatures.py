@@ -146,7 +146,7 @@ FAMILIES = {
 
 def build(family, seed=0, **overrides):
     """A bf16 transformers model. Biases, which start as zeros, are made to matter."""
-    keys = copy.deepcopy(FAMILIES[family] | overrides)
+    keys = copy.deepcopy(FAMILIES.get(family, {}) | overrides)
     config = transformers.AutoConfig.for_model(family, **keys)
     multimodal = "vision_config" in keys
     auto = transformers.AutoModelForImageTextToText if multimodal else None

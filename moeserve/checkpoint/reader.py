@@ -53,7 +53,7 @@ def read_experts(
 
 def read_linear(index: TensorIndex, module: str, format: Format, device: torch.device) -> Matrix:
     names = module_names(index, [module], format)
-    values, scales, _ = _stacks(names, lambda name: Stack(index.files, [index[name[0]]]))
+    values, scales, _ = _stacks(names, lambda tensors: Stack(index.files, [index[tensors[0]]]))
     shape = values.first.shape
     if len(shape) != 2:
         raise CheckpointError(f"{values.first.name} has shape {list(shape)}: it is not a matrix")
@@ -103,10 +103,8 @@ def _locate(
         if FAMILIES[spec.family].interleaved:
             gate_rows, up_rows = range(0, height, 2), range(1, height, 2)
     # Either stack alone can be square, but never both, so together they show the orientation.
-    transposed = stacked and (gate[0].first.shape, down[0].first.shape) == (
-        (hidden, height),
-        (inner, hidden),
-    )
+    shapes = gate[0].first.shape, down[0].first.shape
+    transposed = stacked and shapes == ((hidden, height), (inner, hidden))
     return (
         Projection(format, *gate, (height, hidden), gate_rows, transposed),
         Projection(format, *up, (height, hidden), up_rows, transposed),
@@ -117,11 +115,8 @@ def _locate(
 def _read(projection: Projection, rows: range, columns: range, target: Target) -> Matrix:
     """Whatever needs converting goes a few experts at a time, to bound the temporaries."""
     as_stored, device = target.format is projection.format, target.device
-    if (
-        as_stored
-        and not projection.transposed
-        and projection.values.first.dtype in ("F8_E4M3", "BF16")
-    ):
+    final = projection.values.first.dtype in ("F8_E4M3", "BF16") and not projection.transposed
+    if as_stored and final:
         return projection.read(rows, columns, device)
     count = len(projection.values.entries)
     batch = max(1, _BATCH_ELEMENTS[device.type] // math.prod(projection.shape))

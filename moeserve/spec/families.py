@@ -45,7 +45,6 @@ _QWEN = Family()
 _DEEPSEEK = Family(dense_layers=3)
 _OLMOE = Family("intermediate_size")
 _MIXTRAL = replace(_OLMOE, container="block_sparse_moe.experts", projections=("w1", "w3", "w2"))
-_MINIMAX_M3 = replace(_MIXTRAL, activation=SWIGLU_OAI)
 _GRANITE = replace(
     _OLMOE,
     container="block_sparse_moe.experts",
@@ -66,8 +65,7 @@ FAMILIES = {
     "laguna": Family(dense_layers=1),
     "llama4": replace(_OLMOE, container="feed_forward.experts", weight_on_input=True),
     "minimax_m2": _MIXTRAL,
-    "minimax_m3": _MINIMAX_M3,
-    "minimax_m3_vl": _MINIMAX_M3,
+    "minimax_m3_vl": replace(_MIXTRAL, activation=SWIGLU_OAI),
     "mixtral": _MIXTRAL,
     "olmoe": _OLMOE,
     "qwen2_moe": _QWEN,

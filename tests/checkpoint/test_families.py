@@ -62,6 +62,23 @@ def test_experts_saved_under_transformers_own_names_match_too(tmp_path, family):
     assert_matches(Checkpoint.open(tmp_path, quant="bf16"), model, 0.01)
 
 
+RELATIVES = {
+    "granitemoeshared": miniatures.FAMILIES["granitemoe"] | {"shared_intermediate_size": 64},
+    "granitemoehybrid": miniatures.FAMILIES["granitemoe"] | {"layer_types": ["attention"] * 2},
+    "qwen3_vl_moe": {
+        "text_config": miniatures.FAMILIES["qwen3_moe"],
+        "vision_config": {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2},
+    },
+}
+
+
+@pytest.mark.parametrize("family", RELATIVES)
+def test_a_close_relative_of_a_family_matches_too(tmp_path, family):
+    model = miniatures.build(family, **RELATIVES[family])
+    model.save_pretrained(tmp_path)
+    assert_matches(Checkpoint.open(tmp_path, quant="bf16"), model, 0.01)
+
+
 def test_kimi_k2_is_read_like_deepseek_v3(tmp_path):
     model = miniatures.build("deepseek_v3")
     model.save_pretrained(tmp_path)
