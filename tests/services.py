@@ -90,10 +90,8 @@ def wait_until_well(service, without=None):
 
 @dataclass(frozen=True)
 class GatedCheckpoint(Checkpoint):
-    """Reading layer 1 waits while `gates` has a file `hold`, and fails while it has `fail`.
-
-    A file that is not empty names the one expert that it applies to.
-    """
+    """Reading layer 1 waits while `gates` has a file `hold`, fails while it has `fail`, and
+    ends the process while it has `crash`."""
 
     gates: Path = Path()
 
@@ -101,17 +99,12 @@ class GatedCheckpoint(Checkpoint):
     def around(cls, checkpoint, gates):
         return cls(**{f.name: getattr(checkpoint, f.name) for f in fields(checkpoint)}, gates=gates)
 
-    def read(self, layer, experts, *args, **options):
-        while layer == 1 and self._closed("hold", experts):
+    def read(self, layer, *args, **options):
+        while layer == 1 and (self.gates / "hold").exists():
             (self.gates / "waiting").touch()
             time.sleep(0.05)
-        if layer == 1 and self._closed("fail", experts):
+        if layer == 1 and (self.gates / "fail").exists():
             raise moeserve.CheckpointError("the disk has gone")
-        return super().read(layer, experts, *args, **options)
-
-    def _closed(self, name, experts):
-        try:
-            expert = (self.gates / name).read_text()
-        except FileNotFoundError:
-            return False
-        return not expert or int(expert) in experts
+        if layer == 1 and (self.gates / "crash").exists():
+            os._exit(1)
+        return super().read(layer, *args, **options)

@@ -110,7 +110,7 @@ def call_until(
 
 
 def run_client(
-    folder: Path, number: int, addresses: list[str], route: str, gap: float, board: Any, out: Any
+    folder: Path, number: int, addresses: list[str], route: Any, gap: float, board: Any, out: Any
 ) -> None:
     """A process's work. `board` is shared: see `chaos.Board`."""
     torch.set_num_threads(1)

@@ -12,7 +12,7 @@ def command(
     requests: Annotated[int, Option(min=1, help="At least this many.")] = 200_000,
     faults: Annotated[int, Option(min=0, help="Ten kinds, in shuffled rounds.")] = 50,
     clients: Annotated[int, Option(min=1, max=64, help="Processes; half go direct.")] = 8,
-    rate: Annotated[float, Option(min=1, help="Requests per second, of all clients.")] = 250,
+    rate: Annotated[float, Option(min=1, help="Requests per second, of all clients.")] = 400,
     seed: Annotated[int, Option(help="Chooses the order of faults, and their victims.")] = 0,
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:

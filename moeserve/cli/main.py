@@ -9,7 +9,9 @@ import typer
 from moeserve.cli import (
     admin,
     bench_chaos,
+    bench_kernels,
     bench_loading,
+    bench_planner,
     bench_ray_serve,
     bench_service,
     eval,
@@ -41,8 +43,11 @@ app.command("status")(status.command)
 app.command("scale")(admin.scale)
 app.command("rebalance")(admin.rebalance)
 app.add_typer(bench, name="bench")
+bench.command("kernels")(bench_kernels.command)
+bench.command("operators")(bench_kernels.operators)
 bench.command("service")(bench_service.command)
 bench.command("loading")(bench_loading.command)
+bench.command("planner")(bench_planner.command)
 bench.command("chaos")(bench_chaos.command)
 bench.command("ray-serve")(bench_ray_serve.command)
 

@@ -11,7 +11,7 @@ from typing import Any
 from ray.exceptions import RayError
 
 from moeserve.cluster.fleet import Fleet
-from moeserve.cluster.job import Job, View
+from moeserve.cluster.job import Job, View, as_error
 from moeserve.cluster.member import Member
 from moeserve.errors import Error, InvalidRequest, Unavailable
 from moeserve.spec.settings import check_shard_count
@@ -150,13 +150,13 @@ class Controller:
                     await fleet.resize(shards)
                 await self._meet_settings(shards)
         except Exception as error:
-            self._error = error if isinstance(error, Error) else Unavailable(repr(error))
+            self._error = as_error(error)
             raise
 
     async def _meet_settings(self, shards: int | None = None) -> None:
         """Note that the settings' count needs no more work: it was reached, or overruled."""
         self._fleet.asked, self._error = shards or self._fleet.job.settings.shards, None
-        await self._fleet.save(self._fleet.placement)
+        await self._fleet.save()
 
     @asynccontextmanager
     async def _changing(self, change: str) -> AsyncIterator[None]:

@@ -54,6 +54,7 @@ class Fleet:
         self.load = {layer: np.zeros(self.spec.experts) for layer in self.spec.layers}
         self._sites: dict[int, Site] = {}
         self._unheard: set[int] = set()
+        self._saving = asyncio.Lock()
 
     @property
     def sites(self) -> list[Site]:
@@ -82,7 +83,7 @@ class Fleet:
         self.job = job
         for member in self.members.values():
             member.job = job
-        await self.save(self.placement)
+        await self.save()
 
     async def resize(self, shards: int) -> int:
         """Returns how many slices of experts were loaded."""
@@ -126,11 +127,16 @@ class Fleet:
         namespace = self.job.namespace
         await asyncio.to_thread(internal_kv._internal_kv_del, _RECORD, namespace=namespace)
 
-    async def save(self, placement: Placement) -> None:
-        sites = tuple(self._site(plan.shard) for plan in placement.shards)
-        record = pickle.dumps(Record(self.job.settings, sites, placement, self.asked))
-        namespace = self.job.namespace
-        await asyncio.to_thread(internal_kv._internal_kv_put, _RECORD, record, namespace=namespace)
+    async def save(self, placement: Placement | None = None) -> None:
+        """A new `placement` comes into force only once the next controller would find it."""
+        async with self._saving:
+            placement = placement or self.placement
+            sites = tuple(self._site(plan.shard) for plan in placement.shards)
+            record = pickle.dumps(Record(self.job.settings, sites, placement, self.asked))
+            await asyncio.to_thread(
+                internal_kv._internal_kv_put, _RECORD, record, namespace=self.job.namespace
+            )
+            self.placement = placement
 
     async def _move(self, target: Placement) -> int:
         """Load, switch, drop; in several steps if the new copies do not all fit at once."""
@@ -146,6 +152,7 @@ class Fleet:
                 raise Unavailable("the shards have no free slot to move an expert through")
             try:
                 await self._wait_until_settled(self._order(self.placement, step))
+                self._check_serving(target)
                 await self._commit(step)
             finally:
                 await asyncio.sleep(_SWITCH_S)
@@ -153,8 +160,8 @@ class Fleet:
         return moves
 
     async def _commit(self, placement: Placement) -> None:
+        first = not self.placement.shards
         await self.save(placement)
-        first, self.placement = not self.placement.shards, placement
         if first:
             self._order(placement)
         self._publish()
@@ -193,9 +200,15 @@ class Fleet:
                 report, order = member.report, member.order
                 if report and order and report.error and report.taken == order.id:
                     raise type(report.error)(f"shard {member.shard}: {report.error}")
-                if member.down or member.restarts != before or member.state == "pending":
-                    raise Unavailable(f"shard {member.shard} is down, so the move was given up")
+                if member.down or member.restarts != before or not report:
+                    raise _given_up(member.shard)
             await asyncio.sleep(0.02)
+
+    def _check_serving(self, target: Placement) -> None:
+        """Dropping a copy is safe only if those that stay can be reached."""
+        for plan in target.shards:
+            if not self.members[plan.shard].address:
+                raise _given_up(plan.shard)
 
     async def _dismiss_unplaced(self) -> None:
         placed = {plan.shard for plan in self.placement.shards}
@@ -244,6 +257,10 @@ class Fleet:
     def _kill(self, shard: int) -> None:
         with suppress(ValueError):  # it has just exited by itself
             ray.kill(ray.get_actor(f"{PREFIX}{shard}", self.job.namespace))
+
+
+def _given_up(shard: int) -> Unavailable:
+    return Unavailable(f"shard {shard} is down, so the move was given up")
 
 
 def _key(plan: ShardPlan) -> tuple[int, tuple[tuple[int, ...], ...]]:

@@ -7,8 +7,10 @@ from functools import cached_property
 from typing import Any
 from uuid import uuid4
 
+from ray.exceptions import RayError
+
 from moeserve.checkpoint.source import Checkpoint
-from moeserve.errors import Error
+from moeserve.errors import Error, Unavailable
 from moeserve.spec.capacity import Device
 from moeserve.spec.placement import split_rows
 from moeserve.spec.scheme import Layout
@@ -70,6 +72,16 @@ def credentials_for(settings: Settings, token: str | None = None) -> Credentials
         ca=settings.tls_ca,
         insecure=settings.insecure,
     )
+
+
+def as_error(error: Exception) -> Error:
+    """For a failure that has to reach the user from another process, in one line."""
+    if isinstance(error, Error):
+        return error
+    if isinstance(error, ModuleNotFoundError) and error.name == "triton":
+        return Unavailable("GPU shards need Triton: pip install 'moeserve[server]'")
+    lines = [line for line in str(error).splitlines() if line.strip()] or [""]
+    return Unavailable(f"{type(error).__name__}: {lines[-1 if isinstance(error, RayError) else 0]}")
 
 
 Experts = Mapping[int, tuple[int, ...]]  # by layer

@@ -8,11 +8,11 @@ from typing import Any
 from uuid import uuid4
 
 import ray
-from ray.exceptions import GetTimeoutError, RayError
+from ray.exceptions import ActorDiedError, GetTimeoutError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from moeserve.cluster.controller import Controller
-from moeserve.cluster.job import CONTROLLER, Job
+from moeserve.cluster.job import CONTROLLER, Job, as_error
 from moeserve.cluster.link import ANSWER_S, call
 from moeserve.cluster.runtime import in_touch, own_node
 from moeserve.errors import Error, Unavailable
@@ -22,6 +22,10 @@ logger = logging.getLogger(__name__)
 _BEAT_S = 0.5
 _START_S = 120  # for a new controller's first answer
 _RELEASE_S = 20
+_STRANDED = (
+    "Ray has lost the node that this service was attached to; start it again. "
+    "With --name it takes over the shards that are still running"
+)
 
 
 class Keeper:
@@ -35,7 +39,7 @@ class Keeper:
         self._job = job
         self._id = uuid4().hex
         self._controller: Any = None
-        self._stranded = False
+        self._failure: Error | None = None  # ends the keeping
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._keep, name="keeper", daemon=True)
         self._thread.start()
@@ -51,20 +55,17 @@ class Keeper:
         try:
             return call(self._controller, "status")
         except Unavailable:
-            return {"ready": False, "error": None, "shards": []}
+            return {"ready": False, "error": self._failure and str(self._failure), "shards": []}
 
     def problem(self) -> Error | None:
         with suppress(Unavailable):
             return call(self._controller, "problem")
-        return None
+        return self._failure
 
     def wait(self) -> None:
         while not self._closed.wait(_BEAT_S):  # an endless wait would miss signals on other threads
-            if self._stranded:
-                raise Unavailable(
-                    "Ray has lost the node that this service was attached to; start it again. "
-                    "With --name it takes over the shards that are still running"
-                )
+            if self._failure:
+                raise self._failure
 
     def close(self) -> None:
         """End the shards now, unless another keeper has them too."""
@@ -77,11 +78,11 @@ class Keeper:
     def _keep(self) -> None:
         told = None
         patience = _START_S
-        while not self._closed.is_set():
+        while not self._closed.is_set() and not self._failure:
             try:
                 if self._controller is None:
                     if not own_node()["Alive"]:
-                        self._stranded = True
+                        self._failure = Unavailable(_STRANDED)
                         return
                     self._controller, patience = self._start_controller(), _START_S
                 job = self._job
@@ -93,6 +94,8 @@ class Keeper:
             except (RayError, OSError, ValueError) as error:
                 logger.warning("the controller is gone (%s); replacing it", type(error).__name__)
                 self._controller = None
+                if isinstance(error, ActorDiedError) and error.actor_init_failed:
+                    self._failure = as_error(error)
             self._closed.wait(_BEAT_S)
 
     def _end_silent_controller(self) -> None:

@@ -9,10 +9,10 @@ from typing import Any
 import ray
 from ray.exceptions import ActorDiedError, RayError
 
-from moeserve.cluster.job import Job, Order, Report
+from moeserve.cluster.job import Job, Order, Report, as_error
 from moeserve.cluster.runtime import in_touch
 from moeserve.cluster.shard_actor import ShardActor
-from moeserve.errors import Error
+from moeserve.errors import Error, Unavailable
 from moeserve.spec.capacity import Device
 
 logger = logging.getLogger(__name__)
@@ -23,6 +23,7 @@ _BUSY_POLL_S = 0.05
 _IDLE_POLL_S = 0.5
 _RETRY_S = 10  # how long a shard that failed to load shows its error before it is restarted
 _SLOW_PATIENCE = 10  # times `frozen_after`, for work that can be slow: a start, or one pass
+_FALSE_STARTS = 3
 _DRAIN_S = 10
 
 
@@ -39,6 +40,7 @@ class Member:
         self.rate = 0.0  # tokens per second
         self._order: Order | None = None
         self._heard = 0.0
+        self._false_starts = 0
         self._stuck_s = 0.0  # a hung kernel leaves the actor answering
         self._on_report = on_report
         self._wake = asyncio.Event()
@@ -61,9 +63,8 @@ class Member:
     @property
     def settled(self) -> bool:
         """It serves exactly what it was last told to."""
-        return bool(self.address and self.report and self._order) and (
-            self.report.done == self._order.id  # type: ignore[union-attr]
-        )
+        report, order = self.report, self._order
+        return bool(self.address and report and order and report.done == order.id)
 
     @property
     def state(self) -> str:
@@ -104,6 +105,8 @@ class Member:
             except (RayError, OSError, ValueError) as error:
                 if isinstance(error, ActorDiedError):
                     self._actor = None  # Ray will not restart this one
+                    if error.actor_init_failed:
+                        self.error = as_error(error)
                 self._lose(type(error).__name__)
             idle = self.settled or failed_at or self.down
             waking = asyncio.ensure_future(self._wake.wait())
@@ -123,7 +126,8 @@ class Member:
             num_gpus=(settings.gpus_per_shard or 1) if settings.device == "cuda" else 0,
             resources={settings.shard_resource: 1} if settings.shard_resource else {},
         )
-        creating = asyncio.ensure_future(asyncio.to_thread(options.remote, self.job))
+        home = ray.util.get_node_ip_address()
+        creating = asyncio.ensure_future(asyncio.to_thread(options.remote, self.job, home))
         try:
             await asyncio.shield(creating)
         finally:  # even when cancelled, since `remove` must end the actor
@@ -151,6 +155,12 @@ class Member:
         stuck_s, self._stuck_s = self._stuck_s, 0.0
         if last and last.life != report.life:
             self.restarts += 1
+            self._false_starts = 0 if last.address else self._false_starts + 1
+            if self._false_starts >= _FALSE_STARTS and not self.error:
+                self.error = Unavailable(
+                    f"its process died {self._false_starts} times while loading; "
+                    "the node may be out of memory, and Ray's logs there say more"
+                )
         elif last:
             tokens = report.stats.get("tokens", 0) - last.stats.get("tokens", 0)
             elapsed = now - self._heard

@@ -6,6 +6,7 @@ import math
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -24,9 +25,11 @@ from moeserve.cluster import head
 from moeserve.cluster.head import OBJECT_STORE_BYTES
 from moeserve.errors import InvalidRequest, Unavailable
 from moeserve.spec.settings import Settings
+from moeserve.wire.address import split
 
 SHARED_MEMORY = "/dev/shm"
 LOOPBACK_ENVIRONMENT = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
+_CONNECT_S = 10.0
 _PROMPT_S = 2.0
 _DEFAULT_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -48,6 +51,8 @@ def connected(address: str | None) -> Iterator[None]:
     """With no address: the caller's own Ray if it has started one, or else an embedded one."""
     with _Session.lock:
         if not ray.is_initialized():
+            if address not in (None, "auto"):
+                _check_reachable(str(address))
             _Session.cleanup.enter_context(_joined(address) if address else embedded())
             _Session.address = address or "embedded"
         elif address not in (None, "auto", _Session.address, ray.get_runtime_context().gcs_address):
@@ -165,6 +170,14 @@ def embedded(node: Mapping[str, Any] | None = None, **driver: Any) -> Iterator[N
                 yield
         finally:
             head.kill_session(process.pid)
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself would keep trying for many minutes."""
+    try:
+        socket.create_connection(split(address), timeout=_CONNECT_S).close()
+    except OSError as error:
+        raise Unavailable(f"cannot reach the Ray cluster at {address}: {error}") from None
 
 
 @contextmanager

@@ -19,10 +19,11 @@ from moeserve.cluster.job import (
     Job,
     Order,
     Report,
+    as_error,
     credentials_for,
 )
 from moeserve.cluster.runtime import actor_names, own_node
-from moeserve.errors import CheckpointError, Error, Unavailable
+from moeserve.errors import CheckpointError, Error, InvalidRequest
 from moeserve.spec.capacity import Device
 from moeserve.spec.settings import ports_from
 from moeserve.wire.address import interface_address, is_loopback, join, split
@@ -38,8 +39,9 @@ _DOWNLOAD_LAYERS = 8  # enough for files to arrive in parallel, few enough to sh
 class ShardActor:
     """Slow work runs on a thread of its own, so that `poll` always answers at once."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, job: Job, home: str) -> None:
+        """`home` is the address of the controller's node."""
+        self._job, self._home = job, home
         self._life = uuid4().hex
         self._device: Device | None = None
         self._shard: Shard | None = None
@@ -97,24 +99,28 @@ class ShardActor:
                 self._done = order.id
             except Exception as error:
                 logger.exception("the shard cannot carry out its order")
-                known = isinstance(error, Error)
-                self._failure = order, error if known else Unavailable(repr(error))  # type: ignore[assignment]
+                self._failure = order, as_error(error)
                 if not self._address:
                     return  # the controller restarts it
             finally:
                 self._progress = None
 
     def _find_device(self) -> Device:
+        node, settings = own_node(), self._job.settings
+        address = node["NodeManagerAddress"]
+        if address != self._home and is_loopback(settings.host) and not settings.shard_interface:
+            raise InvalidRequest(
+                f"Ray placed a shard on {address}, where a router on {self._home} cannot reach "
+                f"{settings.host}; use --host 0.0.0.0 or --shard-interface, with a token and TLS"
+            )
         import torch
 
-        node = own_node()
         # Ray's own figures follow a container's limits, which the system's do not.
         self._cores = min(len(psutil.Process().cpu_affinity()), int(node["Resources"]["CPU"]))
-        if self._job.settings.device == "cuda":
+        if settings.device == "cuda":
             name, (free, _) = f"cuda:{ray.get_gpu_ids()[0]}", torch.cuda.mem_get_info()
         else:
             name, free = "cpu", min(psutil.virtual_memory().available, node["Resources"]["memory"])
-        address = node["NodeManagerAddress"]
         machine = node["Labels"].get(MACHINE_LABEL, address)
         return Device(address, node["NodeID"], machine, name, int(free))
 
@@ -123,11 +129,11 @@ class ShardActor:
             self._start(order)
             return
         held = self._shard.experts()
+        if surplus := _difference(held, order.experts):  # first, since their slots may be needed
+            self._shard.drop(surplus)
         if missing := _difference(order.experts, held):
             self._job.checkpoint.download(missing)
             self._shard.add(missing)
-        if surplus := _difference(held, order.experts):
-            self._shard.drop(surplus)
 
     def _start(self, order: Order) -> None:
         from moeserve.shard.shard import Shard

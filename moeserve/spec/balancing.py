@@ -84,15 +84,17 @@ def _split_further(group: Group, layer: int, load: NDArray[np.float64]) -> None:
     """Pieces can be too coarse to pack. Try a few more copies, and keep them if they help."""
     held = group.held[layer]
     edited = (held, group.free[layer], group.total)
-    saved, before = [array.copy() for array in edited], _shard_loads(held, load).max()
-    for _ in range(_SPLITS):
+    kept, best = [array.copy() for array in edited], _shard_loads(held, load).max()
+    for _ in range(_SPLITS if group.free[layer].max() > _STAGING else 0):
         wanted = held.sum(1)
         splittable = held[:, _shard_loads(held, load).argmax()] & ~held.all(1)
         wanted[(load / wanted * splittable).argmax()] += splittable.any()
         _add_copies(group, {layer: load}, {layer: wanted})
-        if _exchange(group, layer, load) < max(GOAL, before / GOAL):
+        if (busiest := _exchange(group, layer, load)) <= GOAL:
             return
-    for array, old in zip(edited, saved, strict=True):
+        if busiest < best * 0.99:
+            kept, best = [array.copy() for array in edited], busiest
+    for array, old in zip(edited, kept, strict=True):
         array[:] = old
 
 
@@ -204,7 +206,7 @@ def _trade(
     if gain.max(initial=0) < 1e-6:
         return 0
     row, column = np.unravel_index(gain.argmax(), gain.shape)
-    group.move(layer, giving[row], busy, idle)
+    group.move(layer, giving.item(int(row)), busy, idle)
     if column:
-        group.move(layer, int(taking[column - 1]), idle, busy)
+        group.move(layer, taking.item(int(column) - 1), idle, busy)
     return float(passed[row, column])

@@ -88,6 +88,12 @@ def test_an_error_is_one_line_without_a_traceback(arguments, message):
     assert message in line
 
 
+def test_a_ray_cluster_that_is_not_there_is_named(model):
+    ray = f"127.0.0.1:{free_port()}"
+    result = moeserve("serve", model.folder, "--port=0", "--ray-address", ray)
+    assert result.stderr.startswith(f"error: cannot reach the Ray cluster at {ray}")
+
+
 def test_a_missing_extra_is_named(model):
     result = moeserve("serve", model.folder, prelude="sys.modules['ray'] = None")
     assert result.returncode == 1

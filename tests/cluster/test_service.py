@@ -15,8 +15,10 @@ import moeserve
 from moeserve.bench.chaos_faults import free_port
 from moeserve.checkpoint.source import Checkpoint
 from moeserve.client import AdminClient
+from moeserve.cluster.job import Job
 from moeserve.cluster.runtime import check_shared_memory
 from moeserve.cluster.service import Service
+from moeserve.cluster.shard_actor import ShardActor
 from moeserve.kernels.reference import relative_error
 from moeserve.spec.settings import Settings
 from moeserve.v1 import experts_pb2, experts_pb2_grpc
@@ -137,6 +139,23 @@ def test_a_file_that_is_cut_only_on_a_shards_node_is_named_too(tmp_path):
         moeserve.serve(tmp_path, device="cpu", port=0, progress=cut_once_checked)
     assert not any(status["ready"] for status in seen)
     wait_for(lambda: not ray.util.list_named_actors(all_namespaces=True))
+
+
+@slow
+def test_a_shard_that_keeps_dying_while_it_loads_ends_the_start(traffic_model, tmp_path):
+    (tmp_path / "crash").touch()
+    checkpoint = GatedCheckpoint.around(Checkpoint.open(traffic_model), tmp_path)
+    with pytest.raises(moeserve.Unavailable, match="shard 0: its process died 3 times"):
+        Service(Settings(traffic_model, device="cpu", port=0), checkpoint, Credentials())
+
+
+def test_a_shard_on_another_node_than_a_loopback_router_says_what_to_change(traffic_model):
+    checkpoint = Checkpoint.open(traffic_model)
+    job = Job(Settings(traffic_model, device="cpu"), checkpoint, checkpoint.fingerprint)
+    shard = ray.remote(ShardActor).remote(job, "another-node")
+    error = wait_for(lambda: ray.get(shard.poll.remote(None, 1)).error)
+    ray.kill(shard)
+    assert "use --host 0.0.0.0 or --shard-interface" in str(error)
 
 
 def test_a_model_too_big_for_the_machine_is_refused_from_its_config(tmp_path):

@@ -7,19 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moeserve import InvalidRequest
+from moeserve.bench.planner import plain_model, zipf_load
 from moeserve.spec.balancing import imbalance, rebalance
 from moeserve.spec.holdings import Site
-from moeserve.spec.model import ModelSpec
 from moeserve.spec.placement import Placement, split_rows
 from moeserve.spec.planning import assign_slices, count_moves, next_step, place, survivors
-from moeserve.spec.scheme import Format, Layout, Scheme
+from moeserve.spec.scheme import Layout
 
 EMPTY = Placement((range(256),), ())
-
-
-def model(experts, layers):
-    schemes = dict.fromkeys(range(layers), Scheme(Format.FP8_BLOCK))
-    return ModelSpec("test", experts, 2, 256, 256, schemes)
 
 
 def sites_on(machines, slots=10**6):
@@ -37,12 +32,6 @@ def holders(placement):
 
 def totals(placement):
     return [sum(map(len, plan.experts.values())) for plan in placement.shards]
-
-
-def zipf(spec, exponent, seed):
-    rng = np.random.default_rng(seed)
-    shares = np.arange(1, spec.experts + 1) ** -exponent
-    return {layer: rng.permutation(shares) * 1e7 for layer in spec.layers}
 
 
 @given(st.integers(1, 20_000), st.integers(1, 16))
@@ -75,7 +64,7 @@ def test_more_slices_than_blocks_are_refused_with_the_counts_that_work():
     st.lists(st.lists(st.integers(0, 3), min_size=3, max_size=9), min_size=1, max_size=3),
 )
 def test_every_expert_has_its_copies_on_different_machines(experts, layers, copies, clusters):
-    spec, placement = model(experts, layers), EMPTY
+    spec, placement = plain_model(experts, layers), EMPTY
     for machines in clusters:
         placement = place(spec, sites_on(machines), copies, placement)
         found = holders(placement)
@@ -88,7 +77,7 @@ def test_every_expert_has_its_copies_on_different_machines(experts, layers, copi
 @given(st.integers(1, 40), st.integers(1, 6), st.integers(2, 12), st.integers(1, 2))
 def test_shards_get_equal_shares_even_with_no_slot_to_spare(experts, layers, shards, copies):
     slots = math.ceil(experts * layers * copies / shards)
-    placement = place(model(experts, layers), sites_on([0] * shards, slots), copies, EMPTY)
+    placement = place(plain_model(experts, layers), sites_on([0] * shards, slots), copies, EMPTY)
     assert max(totals(placement)) <= slots
     for layer in range(layers):
         counts = [len(plan.experts[layer]) for plan in placement.shards]
@@ -96,7 +85,7 @@ def test_shards_get_equal_shares_even_with_no_slot_to_spare(experts, layers, sha
 
 
 def test_scaling_moves_only_what_the_new_shard_gains_or_the_old_one_held():
-    spec = model(60, 3)
+    spec = plain_model(60, 3)
     four = place(spec, sites_on(range(4)), 1, EMPTY)
     five = place(spec, sites_on(range(5)), 1, four)
     again = place(spec, sites_on(range(4)), 1, five)
@@ -106,14 +95,14 @@ def test_scaling_moves_only_what_the_new_shard_gains_or_the_old_one_held():
 
 
 def test_new_shards_get_experts_when_a_layer_has_too_few_to_go_round():
-    spec = model(4, 6)
+    spec = plain_model(4, 6)
     grown = place(spec, sites_on(range(8)), 1, place(spec, sites_on(range(4)), 1, EMPTY))
     assert totals(grown) == [3] * 8
 
 
 def test_too_few_slots_are_refused_with_both_numbers():
     with pytest.raises(InvalidRequest, match=r"needs 16 expert slots.* would have 14"):
-        place(model(8, 2), sites_on([0, 1], slots=7), 1, EMPTY)
+        place(plain_model(8, 2), sites_on([0, 1], slots=7), 1, EMPTY)
 
 
 def test_each_slice_is_spread_over_the_machines():
@@ -133,33 +122,33 @@ def test_scaling_down_removes_dead_shards_first_and_keeps_machines():
 def test_zipf_load_on_8_shards_with_a_tenth_spare_ends_near_the_mean(
     experts, layers, copies, exponent
 ):
-    spec = model(experts, layers)
+    spec = plain_model(experts, layers)
     sites = sites_on([0, 0, 1, 1, 2, 2, 3, 3], int(experts * layers * copies / 8 * 1.1))
     placement = place(spec, sites, copies, EMPTY)
     for seed in range(3):  # the hot experts change, and their copies must follow
-        load = zipf(spec, exponent, seed)
+        load = zipf_load(spec, exponent, seed)
         assert imbalance(spec, sites, placement, load) > 1.1
         placement = rebalance(spec, sites, copies, placement, load)
         assert imbalance(spec, sites, placement, load) <= 1.1
 
 
 def test_a_large_pool_is_balanced_with_few_moves():
-    spec, sites = model(384, 60), sites_on([i // 8 for i in range(256)], 99)
-    before, load = place(spec, sites, 1, EMPTY), zipf(spec, 1.0, 0)
+    spec, sites = plain_model(384, 60), sites_on([i // 8 for i in range(256)], 99)
+    before, load = place(spec, sites, 1, EMPTY), zipf_load(spec, 1.0, 0)
     after = rebalance(spec, sites, 1, before, load)
     assert imbalance(spec, sites, after, load) < imbalance(spec, sites, before, load) / 5
     assert count_moves(before, after) < 0.2 * 384 * 60
 
 
 def test_even_or_barely_measured_load_moves_nothing():
-    spec, sites = model(32, 2), sites_on(range(4))
+    spec, sites = plain_model(32, 2), sites_on(range(4))
     placement = place(spec, sites, 1, EMPTY)
     for load in ({}, {0: np.full(32, 1e6)}, {0: np.eye(32)[0]}):
         assert rebalance(spec, sites, 1, placement, load) == placement
 
 
 def test_rebalancing_separates_copies_that_a_restart_put_on_one_machine():
-    spec = model(12, 2)
+    spec = plain_model(12, 2)
     placement = place(spec, sites_on("abc"), 2, EMPTY)
     mended = rebalance(spec, sites_on("aba"), 2, placement, {})
     assert all(1 in shards and len(shards) == 2 for shards in holders(mended).values())
@@ -169,11 +158,11 @@ def test_rebalancing_separates_copies_that_a_restart_put_on_one_machine():
 def test_steps_reach_the_target_within_the_slots_and_uncover_nothing(
     experts, shards, copies, spare, seed
 ):
-    spec, slots = model(experts, 3), math.ceil(experts * 3 * copies / shards) + spare
+    spec, slots = plain_model(experts, 3), math.ceil(experts * 3 * copies / shards) + spare
     sites = sites_on([i % 3 for i in range(shards)], slots)
     current = place(spec, sites, copies, EMPTY)
     for turn in range(3):
-        target = rebalance(spec, sites, copies, current, zipf(spec, 1.0, seed + turn))
+        target = rebalance(spec, sites, copies, current, zipf_load(spec, 1.0, seed + turn))
         while current != target:
             step = next_step(spec, sites, copies, current, target)
             assert step != current
