@@ -4,10 +4,11 @@ import logging
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import grpc
 
-from moeserve.client import Client
+from moeserve.client import Client, Route
 from moeserve.errors import StillUnavailable
 from moeserve.router.remote import Routers
 from moeserve.wire.credentials import Credentials
@@ -29,7 +30,8 @@ class Target:
 
     def connect(self, token: str | None = None) -> Client:
         """A service that answers but is still loading gets the whole timeout."""
-        attempt = partial(Client, self.address, self.route, token, fingerprint=self.fingerprint)
+        route = cast(Route, self.route)  # the client refuses any other
+        attempt = partial(Client, self.address, route, token, fingerprint=self.fingerprint)
         try:
             client = attempt(timeout=min(self.timeout, CONNECT_TIMEOUT))
         except StillUnavailable as error:

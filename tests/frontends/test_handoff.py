@@ -9,6 +9,8 @@ import pytest
 import torch
 
 import moeserve
+from moeserve.bench.service.pool import ProcessPool, even_placement
+from moeserve.checkpoint.source import Checkpoint
 from moeserve.frontends.handoff.mailbox import FAILED, LAYER, REPLY, REQUEST, TOKENS, Capacity
 from moeserve.frontends.handoff.relay import Relay
 from moeserve.frontends.target import Target
@@ -114,11 +116,15 @@ def test_the_kernels_copy_a_ranks_rows_and_blank_its_padding(mode):
 
 
 @pytest.mark.gpu
-def test_a_cuda_graph_calls_the_pool_on_every_replay(served):
+def test_a_cuda_graph_calls_the_pool_on_every_replay(tmp_path, request):
     from moeserve.frontends.handoff.stream import StreamExchange
 
-    model, _, target = served
-    exchange = StreamExchange(target, CAPACITY)
+    # In other processes: this one holds its GIL in CUDA calls that wait for the pool's answer.
+    model = synthetic.write(tmp_path)
+    checkpoint = Checkpoint.open(model.folder)
+    service = ProcessPool(checkpoint, even_placement(checkpoint.spec, shards=2))
+    request.addfinalizer(service.close)
+    exchange = StreamExchange(Target(service.address, checkpoint.fingerprint), CAPACITY)
     inputs = [x.cuda() for x in model.batch(300)]
     padding, outs = torch.arange(300).cuda() >= 290, torch.empty(2, 300, 256).bfloat16().cuda()
 

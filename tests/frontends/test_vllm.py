@@ -138,11 +138,13 @@ def test_start_up_stops_at_a_wrong_model_token_or_address(engine, qwen, tmp_path
 def test_expert_parallelism_is_switched_off_and_timeouts_outlast_the_wait(engine, qwen):
     with pool(qwen) as service:
         options = {"enable_expert_parallel": True, "enable_eplb": True, "tensor_parallel_size": 2}
+        options["hf_overrides"] = {"max_position_embeddings": 1024}
         found = engine.load(qwen, at(service, MOESERVE_TIMEOUT="900"), "check", **options)
         assert found == {"expert_parallel": False, "timeouts": [960, 960]}
         assert "--enable-expert-parallel is off; --enable-eplb is off" in engine.log.read_text()
         for options, flag in [
             ({"enable_lora": True}, "--lora-target-modules"),
+            ({"hf_overrides": {"swiglu_limit": 1.0}}, "--hf-overrides"),
             ({"enable_elastic_ep": True}, "--enable-elastic-ep"),
             ({"load_format": "sharded_state"}, "--load-format"),
         ]:

@@ -31,7 +31,7 @@ def load_model(
 ) -> PreTrainedModel:
     """`model`, for inference, with its routed experts in the service at `address`.
 
-    The experts' weights are never read. `timeout` is how many seconds a layer waits for the
+    The experts' weights are never loaded. `timeout` is how many seconds a layer waits for the
     service; `options`, such as `attn_implementation`, go to transformers' `from_pretrained`.
     """
     checkpoint = Checkpoint.open(model, revision)
@@ -103,7 +103,8 @@ def architecture_of(checkpoint: Checkpoint) -> tuple[Any, PreTrainedConfig]:
             f"which the config of {checkpoint.files.model} names"
         )
     raw.pop("model_type", None)  # Kimi-K2 has a name of its own for DeepSeek-V3's architecture
-    return architecture, architecture.config_class.from_dict(raw)
+    config_class: Any = architecture.config_class
+    return architecture, config_class.from_dict(raw)
 
 
 def _generation_config(checkpoint: Checkpoint, config: PreTrainedConfig) -> GenerationConfig:

@@ -56,7 +56,10 @@ def read_weights(checkpoint: Checkpoint, skeleton: PreTrainedModel, quantized: b
     on_disk = dict.fromkeys(checkpoint.other_tensors())
     sources = _sources(skeleton, list(on_disk | modules))
     checkpoint.download_tensors(n for names in sources.values() for n in names if n in on_disk)
-    in_fp32 = [*skeleton._keep_in_fp32_modules, *skeleton._keep_in_fp32_modules_strict]
+    in_fp32 = [
+        *(skeleton._keep_in_fp32_modules or ()),
+        *(skeleton._keep_in_fp32_modules_strict or ()),
+    ]
 
     def linear(module: str) -> QuantLinear:
         matrix, scheme = checkpoint.read_linear(module)

@@ -10,10 +10,17 @@ from moeserve.frontends.exchange import Exchange, HostExchange
 from moeserve.frontends.handoff.mailbox import Capacity
 from moeserve.frontends.layers import layer_of
 from moeserve.frontends.vllm import options
+from moeserve.spec.config import describe
+from moeserve.spec.fields import section
 
 
 def check_pool(model_config: Any) -> tuple[Checkpoint, Client]:
     checkpoint = Checkpoint.open(model_config.model, model_config.revision)
+    if isinstance(overrides := model_config.hf_overrides, dict) and overrides:
+        config = checkpoint.config
+        text = {**section(config, "text_config"), **overrides, **section(overrides, "text_config")}
+        if describe({**config, "text_config": text}) != checkpoint.stored:
+            raise InvalidRequest("--hf-overrides cannot change the experts, which are the pool's")
     return checkpoint, options.target(checkpoint.fingerprint).connect()
 
 
