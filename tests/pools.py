@@ -145,9 +145,11 @@ def other_model(tmp_path_factory):
     return synthetic.write(tmp_path_factory.mktemp("other"), seed=1)
 
 
-@pytest.fixture(params=["direct", "router"])
-def route(request):
-    return request.param
+@pytest.fixture(params=["direct-shared", "direct-tcp", "router"])
+def route(request, monkeypatch):
+    if request.param == "direct-tcp":
+        monkeypatch.setattr("moeserve.wire.window.MAX_BYTES", 0)  # as if on another machine
+    return request.param.partition("-")[0]
 
 
 @contextmanager

@@ -1,11 +1,11 @@
 """`moeserve bench service`."""
 
-import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
+from moeserve.cli.bench_rows import parse_counts, print_row
 from moeserve.errors import InvalidRequest
 
 CASES = ("latency", "pooling", "prefill", "fanout", "wire")
@@ -21,16 +21,16 @@ def command(
     fanout_shards: Annotated[int, Option(min=1, help="For the fanout case.")] = 8,
     wire_shards: Annotated[int, Option(min=1, help="For the wire case.")] = 16,
     seconds: Annotated[float, Option(min=0.01, help="Of each measurement.")] = 1.0,
-    vllm: Annotated[bool, Option("--vllm", help="Time vLLM's layer too.")] = False,
+    vllm: Annotated[str, Option(help="Time vLLM's layer too: triton, deep_gemm or both.")] = "",
     plot: Annotated[Path | None, Option(help="Draw pooling here; needs matplotlib.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print a JSON line per result.")] = False,
 ) -> None:
     """Time the data path and pooling, on random weights or against a running service."""
     import torch
 
+    from moeserve.bench.peer import BACKENDS
     from moeserve.bench.service.run import Plan, run
-    from moeserve.bench.shapes import parse_shape
-    from moeserve.spec.scheme import Format, Scheme
+    from moeserve.spec.scheme import Format
 
     chosen = [case.strip() for case in cases.split(",")]
     if unknown := set(chosen) - set(CASES):
@@ -41,31 +41,27 @@ def command(
         from moeserve.bench.service.plot import plot as draw
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    spec = parse_shape(shape).spec(
-        Scheme(Format.FP8_BLOCK), layers or (48 if device == "cuda" else 2)
-    )
-    sizes, counts = _counts("--tokens", tokens), _counts("--frontends", frontends)
+    backends = vllm.split(",") if vllm else []
+    if backends and (connect or device == "cpu" or set(backends) - {*BACKENDS[Format.FP8_BLOCK]}):
+        raise InvalidRequest(
+            "--vllm takes triton or deep_gemm, needs a GPU, and excludes --connect"
+        )
     plan = Plan(
-        chosen, spec, connect, device, sizes, counts, fanout_shards, wire_shards, seconds, {}
+        cases=chosen,
+        shape=shape,
+        layers=layers or (48 if device == "cuda" else 2),
+        connect=connect,
+        device=device,
+        tokens=parse_counts("--tokens", tokens),
+        frontends=parse_counts("--frontends", frontends),
+        fanout_shards=fanout_shards,
+        wire_shards=wire_shards,
+        seconds=seconds,
+        backends=backends,
     )
     rows = []
     for row in run(plan):
         rows.append(row)
-        row = {key: _rounded(value) for key, value in row.items()}
-        text = "  ".join(f"{key}={value}" for key, value in row.items()).removeprefix("case=")
-        print(json.dumps(row) if as_json else text, flush=True)
+        print_row(row, as_json)
     if plot:
         draw(rows, plot)
-
-
-def _counts(option: str, text: str) -> list[int]:
-    counts = [int(word) if word.strip().isdecimal() else 0 for word in text.split(",")]
-    if min(counts) < 1:
-        raise InvalidRequest(f"{option} {text!r} must be positive integers, joined by commas")
-    return counts
-
-
-def _rounded(value: Any) -> Any:
-    if not isinstance(value, float):
-        return value
-    return round(value) if abs(value) >= 100 else round(value, 2)

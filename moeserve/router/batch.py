@@ -1,6 +1,6 @@
 """A call's arguments, checked once and cut into chunks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moeserve.errors import InvalidRequest
 from moeserve.spec.model import ModelSpec
+from moeserve.spec.text import runs
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _INTEGERS = (torch.int32, torch.int64)
@@ -56,7 +57,7 @@ def check(
         raise InvalidRequest(f"layer is {layer!r}; it must be an integer")
     if layer not in spec.layers:
         raise InvalidRequest(
-            f"layer {layer} has no routed experts; the MoE layers are {summary(spec.layers)}"
+            f"layer {layer} has no routed experts; the MoE layers are {runs(spec.layers)}"
         )
     tokens, width = _matrix("hidden", hidden, _FLOATS)
     rows, k = shape = _matrix("topk_ids", ids, _INTEGERS)
@@ -121,15 +122,3 @@ def _check_out(out: Tensor, hidden: Tensor) -> None:
         )
     if abs(out.data_ptr() - hidden.data_ptr()) < hidden.nbytes:
         raise InvalidRequest("out overlaps hidden, which a retry needs intact; use another tensor")
-
-
-def summary(numbers: Iterable[int], limit: int = 12) -> str:
-    """Runs, such as `0-3, 7`."""
-    runs: list[list[int]] = []
-    for number in sorted(numbers):
-        if runs and runs[-1][1] == number - 1:
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
-    texts = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
-    return ", ".join(texts[:limit]) + (", ..." if len(texts) > limit else "")

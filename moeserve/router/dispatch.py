@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from moeserve.errors import Unavailable
-from moeserve.router.batch import Batch, summary
+from moeserve.router.batch import Batch
+from moeserve.spec.text import runs
 from moeserve.wire.topology import Topology
 
 CHOICES = 12  # ways to pick among copies; 2, 3, 4 and 6 copies get exactly equal shares
@@ -146,6 +147,6 @@ class Routes:
             if plan.shard not in up and experts.intersection(plan.experts.get(batch.layer, ()))
         ]
         return Uncovered(
-            f"experts {summary(experts)} of layer {batch.layer} are uncovered: "
+            f"experts {runs(sorted(experts)[:32])} of layer {batch.layer} are uncovered: "
             + (f"no answer from {', '.join(down[:8])}" if down else "no shard holds them")
         )

@@ -121,10 +121,12 @@ class Relay:
         if batch.padded and not (used := ids.max(1) >= 0).all():
             live = torch.from_numpy(used.nonzero()[0]).to(hidden.device)
             hidden, ids, weights = hidden[live], ids[used], weights[used]
-        tensors.encode(hidden, request.hidden)
-        tensors.encode(torch.from_numpy(ids), request.topk_ids)
-        tensors.encode(torch.from_numpy(weights), request.topk_weights)
-        data = self._routers.on_any(lambda index: self._exchange(index, request, call))
+        fields = [
+            *tensors.encode(hidden, request.HIDDEN_FIELD_NUMBER),
+            *tensors.encode(ids, request.TOPK_IDS_FIELD_NUMBER),
+            *tensors.encode(weights, request.TOPK_WEIGHTS_FIELD_NUMBER),
+        ]
+        data = self._routers.on_any(lambda index: self._exchange(index, request, fields, call))
         output = tensors.decode(pb.ForwardResponse.FromString(data).output, "output")
         if output.shape != hidden.shape or output.dtype != hidden.dtype:
             raise Error(f"the router answered {output.dtype} {list(output.shape)}")
@@ -135,7 +137,9 @@ class Relay:
         else:
             batch.out.copy_(output)
 
-    def _exchange(self, index: int, request: pb.ForwardRequest, call: Call) -> bytes:
+    def _exchange(
+        self, index: int, request: pb.ForwardRequest, fields: list[bytes | memoryview], call: Call
+    ) -> bytes:
         doing = f"waiting for the router at {self._routers.addresses[index]}"
         request.timeout_ms = int(min(call.left(doing) * 1000 + 1, 0xFFFFFFFF))
         idle = self._idle[index]
@@ -148,7 +152,7 @@ class Relay:
             self._active.set()
         keep = False
         try:
-            stream.requests.put(request.SerializeToString())
+            stream.requests.put(b"".join([request.SerializeToString(), *fields]))
             data: bytes = next(stream.responses)
             keep = len(idle) < _IDLE_STREAMS and not self._closed
             return data

@@ -1,40 +1,33 @@
 """The router behind gRPC."""
 
 import contextlib
-import json
-import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 from typing import Any, Protocol
-from urllib.parse import unquote
 
 import grpc
-from google.protobuf.message import Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from moeserve.errors import Error, InvalidRequest, Overloaded, Unauthenticated, Unavailable
+from moeserve.errors import Error, InvalidRequest, Overloaded, Unavailable
 from moeserve.metrics import MetricsServer, RouterMetrics
 from moeserve.router.batch import check
 from moeserve.router.call import Call
+from moeserve.router.handlers import ADMIN, EXPERTS, Guard, handlers, token_of
 from moeserve.router.router import FROZEN_AFTER, Router
-from moeserve.v1 import admin_pb2
 from moeserve.v1 import experts_pb2 as pb
-from moeserve.wire import frames, tensors
-from moeserve.wire.address import bind, is_loopback, join, listen
+from moeserve.wire import tensors
+from moeserve.wire.address import bind, join, listen
 from moeserve.wire.channel import SERVER_OPTIONS
 from moeserve.wire.credentials import Credentials
-from moeserve.wire.status import MAX_MESSAGE_CHARACTERS, check_fingerprint, code_of
+from moeserve.wire.status import check_fingerprint, code_of
 from moeserve.wire.topology import Topology, encode
-
-log = logging.getLogger(__name__)
 
 MAX_IN_FLIGHT = 64  # requests being answered
 MAX_CALLS = 1024  # open gRPC calls; an idle stream holds a thread and nothing else
 LONGEST_WAIT = 600.0  # seconds, for a request that names no timeout
-_EXPERTS, _ADMIN = "moeserve.v1.Experts", "moeserve.v1.Admin"
 _Health = health_pb2.HealthCheckResponse
 
 
@@ -63,7 +56,7 @@ class RouterService:
         max_in_flight: int = MAX_IN_FLIGHT,
     ) -> None:
         credentials.check_listener(host)
-        self._admin, self._credentials, self._frozen_after = admin, credentials, frozen_after
+        self.admin, self.credentials, self._frozen_after = admin, credentials, frozen_after
         self._max_in_flight = max_in_flight
         self._router: Router | None = None
         self._topology: Topology | None = None
@@ -78,8 +71,8 @@ class RouterService:
         self._threads = ThreadPoolExecutor(MAX_CALLS, "moeserve-grpc")
         self._server = grpc.server(
             self._threads,
-            handlers=self._handlers(),
-            interceptors=[_Guard(self.authenticate)],
+            handlers=handlers(self),
+            interceptors=[Guard(self.authenticate)],
             options=[*SERVER_OPTIONS, ("grpc.so_reuseport", int(reuse_port))],
             maximum_concurrent_rpcs=MAX_CALLS,
         )
@@ -87,7 +80,7 @@ class RouterService:
         self._health.set("liveness", _Health.SERVING)
         self._announce()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        names = (_EXPERTS, _ADMIN, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        names = (EXPERTS, ADMIN, health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(names, self._server)
         self.port = bind(host, port, lambda port: self._listen(host, port, reuse_port))
         self.address = join(host, self.port)
@@ -124,7 +117,7 @@ class RouterService:
             if not self._router and not uncovered:
                 self._router = Router(
                     topology,
-                    self._credentials,
+                    self.credentials,
                     self._frozen_after,
                     on_failover=lambda cause: self.metrics.failovers.labels(cause).inc(),
                 )
@@ -153,7 +146,7 @@ class RouterService:
     # The API without its transport, which Ray Serve calls too.
 
     def authenticate(self, metadata: Iterable[tuple[str, Any]]) -> None:
-        self._credentials.check_token(_token(metadata))
+        self.credentials.check_token(token_of(metadata))
 
     def describe(self, request: pb.DescribeRequest) -> pb.DescribeResponse:
         self._serving_router()
@@ -166,8 +159,17 @@ class RouterService:
         request: pb.ForwardRequest,
         timeout: float | None = None,
         wanted: Callable[[], bool] | None = None,
-        caller: int = 0,
     ) -> pb.ForwardResponse:
+        return pb.ForwardResponse.FromString(self.answer(request, timeout, wanted, 0))
+
+    def answer(
+        self,
+        request: pb.ForwardRequest,
+        timeout: float | None,
+        wanted: Callable[[], bool] | None,
+        caller: int,
+    ) -> bytes:
+        """A serialized `ForwardResponse`."""
         limits = (timeout, request.timeout_ms / 1000 or None)
         seconds = min((limit for limit in limits if limit is not None), default=LONGEST_WAIT)
         call = Call(monotonic() + seconds, request.caller or caller, wanted)
@@ -182,9 +184,9 @@ class RouterService:
 
     def status(self) -> dict[str, Any]:
         uncovered = {str(layer): list(experts) for layer, experts in self._uncovered.items()}
-        return self._admin.status() | {"ready": self.ready, "uncovered": uncovered}
+        return self.admin.status() | {"ready": self.ready, "uncovered": uncovered}
 
-    def _forward(self, request: pb.ForwardRequest, call: Call) -> pb.ForwardResponse:
+    def _forward(self, request: pb.ForwardRequest, call: Call) -> bytes:
         started, router = monotonic(), self._serving_router()
         topology = router.routes.topology
         if request.fingerprint:
@@ -199,8 +201,8 @@ class RouterService:
         )
         decoded = monotonic()
         router.run(batch, call)
-        answered, response = monotonic(), pb.ForwardResponse()
-        tensors.encode(batch.result(), response.output)
+        answered = monotonic()
+        response = b"".join(tensors.encode(batch.result(), pb.ForwardResponse.OUTPUT_FIELD_NUMBER))
         spans = decoded - started, answered - decoded, monotonic() - answered
         for stage, seconds in zip(self._stages, spans, strict=True):
             stage.observe(seconds)
@@ -226,57 +228,18 @@ class RouterService:
                 if self._draining:
                     self._idle.notify_all()
 
-    # gRPC.
-
-    def _handlers(self) -> list[grpc.GenericRpcHandler]:
-        def stream(requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-            caller = _caller(context)
-            with _as_status(context):
-                for data in requests:
-                    request = frames.parse(pb.ForwardRequest, data)
-                    response = self.forward(request, _timeout(context), context.is_active, caller)
-                    yield response.SerializeToString()
-
-        def forward(request: pb.ForwardRequest, context: grpc.ServicerContext) -> Message:
-            return self.forward(request, _timeout(context), context.is_active, _caller(context))
-
-        def admin(action: Callable[[Any], Any]) -> Callable[[Any, grpc.ServicerContext], Message]:
-            def handle(request: Message, context: grpc.ServicerContext) -> Message:
-                offered = _token(context.invocation_metadata())
-                self._credentials.check_admin(offered, _is_local(context.peer()))
-                return _report(action(request))
-
-            return handle
-
-        experts = {
-            "Forward": _unary(pb.ForwardRequest, forward),
-            "ForwardStream": grpc.stream_stream_rpc_method_handler(stream),
-            "Describe": _unary(pb.DescribeRequest, lambda request, _: self.describe(request)),
-        }
-        administration = {
-            "Status": _unary(admin_pb2.StatusRequest, lambda *_: _report(self.status())),
-            "Scale": _unary(admin_pb2.ScaleRequest, admin(lambda r: self._admin.scale(r.shards))),
-            "Rebalance": _unary(
-                admin_pb2.RebalanceRequest, admin(lambda _: self._admin.rebalance())
-            ),
-        }
-        return [
-            grpc.method_handlers_generic_handler(_EXPERTS, experts),
-            grpc.method_handlers_generic_handler(_ADMIN, administration),
-        ]
-
     def _listen(self, host: str, port: int, reuse_port: bool) -> int:
         listen(host, port, reuse_port).close()  # gRPC does not say why it could not bind
         address = join(host, port)
         try:
-            if self._credentials.cert:
-                return self._server.add_secure_port(address, self._credentials.grpc_server())
+            if self.credentials.cert:
+                return self._server.add_secure_port(address, self.credentials.grpc_server())
             return self._server.add_insecure_port(address)
         except RuntimeError:
             raise InvalidRequest(f"cannot listen on {address}; is the port in use?") from None
 
     def _announce(self) -> None:
-        for name in ("", _EXPERTS):
+        for name in ("", EXPERTS):
             self._health.set(name, _Health.SERVING if self.ready else _Health.NOT_SERVING)
 
     def _export(self) -> None:
@@ -298,61 +261,3 @@ class RouterService:
             plan.shard: plan.shard in (self._topology.endpoints if up is None else up)
             for plan in self._topology.placement.shards
         }
-
-
-class _Guard(grpc.ServerInterceptor):
-    """Checks the token on a call's metadata, so a stranger's message is never read."""
-
-    def __init__(self, authenticate: Callable[[Any], None]) -> None:
-        self._authenticate = authenticate
-
-    def intercept_service(self, continuation: Any, details: grpc.HandlerCallDetails) -> Any:
-        try:
-            if not details.method.startswith(f"/{health.SERVICE_NAME}/"):
-                self._authenticate(details.invocation_metadata)
-        except Unauthenticated as error:
-            message = str(error)
-            return grpc.stream_stream_rpc_method_handler(
-                lambda _, context: context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
-            )
-        return continuation(details)
-
-
-def _unary(kind: type[Message], handle: Callable[[Any, Any], Message]) -> grpc.RpcMethodHandler:
-    def call(data: bytes, context: grpc.ServicerContext) -> bytes:
-        with _as_status(context):
-            return handle(frames.parse(kind, data), context).SerializeToString()
-
-    return grpc.unary_unary_rpc_method_handler(call)
-
-
-@contextlib.contextmanager
-def _as_status(context: grpc.ServicerContext) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        context.abort(code_of(error), str(error)[:MAX_MESSAGE_CHARACTERS])
-
-
-def _report(result: Any) -> admin_pb2.Report:
-    return admin_pb2.Report(json=json.dumps(result or {}))
-
-
-def _token(metadata: Iterable[tuple[str, Any]]) -> str:
-    scheme, _, token = dict(metadata).get("authorization", "").partition(" ")
-    return token if scheme.lower() == "bearer" else ""
-
-
-def _timeout(context: grpc.ServicerContext) -> float | None:
-    """A little short of the call's deadline, so that the error that names the cause gets there."""
-    left = context.time_remaining()
-    return None if left > 1e9 else left - min(0.05, left / 10)
-
-
-def _caller(context: grpc.ServicerContext) -> int:
-    return hash(context.peer()) % (1 << 64)
-
-
-def _is_local(peer: str) -> bool:
-    host = unquote(peer).partition(":")[2].rpartition(":")[0]
-    return is_loopback(host.strip("[]"))

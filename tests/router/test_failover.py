@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -116,8 +115,7 @@ def test_a_client_leaves_a_frozen_router(model):
 
 def test_a_name_with_several_addresses_survives_the_loss_of_one(model):
     with pool(model.folder, 1) as started:
-        if not socket.has_dualstack_ipv6():
-            return  # gRPC gives localhost two addresses only where there is IPv6
+        # gRPC resolves localhost to both 127.0.0.1 and ::1.
         started.start_router(port=started.service.port, host="::1")
         with (
             Client(f"localhost:{started.service.port}", "router") as client,

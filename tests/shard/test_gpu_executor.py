@@ -21,9 +21,9 @@ def served(model):
         yield started
 
 
-@pytest.fixture(scope="module")
-def client(served):
-    with Client(served.address, route="direct") as connected:
+@pytest.fixture(scope="module", params=[True, False], ids=["shared", "tcp"])
+def client(served, request):
+    with Client(served.address, route="direct", shared_memory=request.param) as connected:
         yield connected
 
 

@@ -6,17 +6,14 @@ import statistics
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from time import perf_counter
+from typing import Any
 
 import grpc
 import torch
 
-from moeserve.bench.service.pool import RandomSource
-from moeserve.bench.shapes import random_batch
-from moeserve.bench.timer import median_us
-from moeserve.shard.store import open_store
-from moeserve.spec.model import ModelSpec
+from moeserve.bench.kernels import run
+from moeserve.spec.scheme import Format, Scheme
 from moeserve.wire.channel import SERVER_OPTIONS, open_channel
 from moeserve.wire.credentials import Credentials
 
@@ -109,16 +106,7 @@ def copies_us(size: int, device: str, seconds: float) -> float:
     return statistics.median(sample_us(there_and_back, seconds))
 
 
-def kernels_us(spec: ModelSpec, sizes: list[int], device_name: str) -> dict[int, float]:
-    """One layer of a shard's store, by token count, as `bench kernels` times it."""
-    device, (layer, scheme) = torch.device(device_name), next(iter(spec.layers.items()))
-    store = open_store(spec, spec.intermediate, {scheme.layout: spec.experts}, device)
-    experts = range(spec.experts)
-    store.put(layer, experts, RandomSource(spec).read(layer, experts, range(0), device))
-    number, times = torch.tensor([layer], dtype=torch.int32, device=device), {}
-    for tokens in sizes:
-        batches = [random_batch(spec, tokens, device) for _ in range(8 if tokens <= 512 else 2)]
-        out = torch.empty_like(batches[0][0])
-        calls = [partial(store.program(layer), number, *batch, out) for batch in batches]
-        times[tokens] = median_us(calls, device, 15 if device.type == "cuda" else 1)
-    return times
+def kernels(shape: str, counts: list[int], backends: list[str]) -> dict[int, dict[str, Any]]:
+    """The rows of `bench kernels`, by token count."""
+    rows = run(shape, Scheme(Format.FP8_BLOCK), counts, 0.0, backends)
+    return {row["tokens"]: row for row in rows}

@@ -6,13 +6,16 @@ import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
 from moeserve.bench.service.floors import sample_us
 from moeserve.bench.shapes import random_batch
-from moeserve.client import Client, Route
+from moeserve.client import Client
 from moeserve.wire.credentials import Credentials
+
+Transport = Literal["tcp", "shared", "grpc"]  # "shared": the direct route, with shared memory
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Frontend:
     address: str
     credentials: Credentials
     tokens: int
-    route: Route = "direct"
+    transport: Transport
 
     def alone(self, seconds: float) -> list[float]:
         """Each call's µs, back to back."""
@@ -44,7 +47,13 @@ class Frontend:
             return samples
 
     def _connect(self) -> Client:
-        return Client(self.address, self.route, credentials=self.credentials, timeout=300)
+        return Client(
+            self.address,
+            "router" if self.transport == "grpc" else "direct",
+            credentials=self.credentials,
+            timeout=300,
+            shared_memory=self.transport == "shared",
+        )
 
     def _walker(self, client: Client) -> Callable[[], object]:
         torch.manual_seed(os.getpid())

@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 
 from moeserve.bench.service.worker import Worker
-from moeserve.bench.shapes import random_weights
+from moeserve.bench.shapes import Shape, random_weights
 from moeserve.errors import InvalidRequest
 from moeserve.kernels.weights import ExpertWeights
 from moeserve.router.service import RouterService
@@ -20,7 +20,7 @@ from moeserve.spec.holdings import Site
 from moeserve.spec.model import ModelSpec
 from moeserve.spec.placement import Placement, ShardPlan, split_rows
 from moeserve.spec.planning import place
-from moeserve.spec.scheme import Layout
+from moeserve.spec.scheme import Layout, Scheme
 from moeserve.wire.credentials import Credentials
 from moeserve.wire.topology import Topology
 
@@ -29,7 +29,7 @@ _started: dict[str, Any] = {}  # in a worker: its shard or its router
 
 @dataclass(frozen=True)
 class RandomSource:
-    """Whole experts, the same in every layer. Each layer still has its own memory."""
+    """The same weights in every layer. Each layer still has its own memory."""
 
     spec: ModelSpec
     fingerprint: str = "random"
@@ -37,18 +37,14 @@ class RandomSource:
     def read(
         self, layer: int, experts: Sequence[int], rows: range, device: torch.device
     ) -> ExpertWeights:
-        return _weights(self.spec.layers[layer].layout, len(experts), *_sizes(self.spec), device)
-
-
-def _sizes(spec: ModelSpec) -> tuple[int, int]:
-    return spec.hidden, spec.intermediate
+        spec = self.spec
+        shape = Shape(len(experts), 1, spec.hidden, len(rows))
+        return _weights(shape, spec.layers[layer], device)
 
 
 @cache
-def _weights(
-    layout: Layout, experts: int, hidden: int, rows: int, device: torch.device
-) -> ExpertWeights:
-    return random_weights(ModelSpec("random", experts, 1, hidden, rows, {}), layout, device)
+def _weights(shape: Shape, scheme: Scheme, device: torch.device) -> ExpertWeights:
+    return random_weights(shape.spec(scheme), scheme.layout, device)
 
 
 class _Echo:
