@@ -63,7 +63,8 @@ def served_bytes(spec: ModelSpec, device: str = "cuda") -> int:
 def scratch_bytes(spec: ModelSpec, width: int) -> int:
     """A GPU store's activations for `CHUNK_TOKENS` tokens."""
     hidden, width = padded(spec.hidden), padded(width)
-    return CHUNK_TOKENS * (hidden + spec.top_k * (2 * width + 2 * hidden))
+    per_pair = 2 * width + 2 * hidden + width // 32 + 64  # 16-bit rows, scales and indices
+    return CHUNK_TOKENS * (2 * hidden + spec.top_k * per_pair)
 
 
 def shard_bytes(
