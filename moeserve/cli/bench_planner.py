@@ -20,7 +20,7 @@ def command(
 
     result = run(experts, layers, shards, copies, spare, skew)
     summary = (
-        "Placed in {place_seconds:.2f} s and rebalanced in {rebalance_seconds:.2f} s. Busiest shard "
-        "of the worst layer: {before:.2f}x the mean, then {after:.2f}x, with {moved:.1%} moved."
+        "Placed in {place_seconds:.2f} s and rebalanced in {rebalance_seconds:.2f} s. Busiest "
+        "shard of the worst layer: {before:.2f}x the mean, then {after:.2f}x; {moved:.1%} moved."
     )
     print(json.dumps(result) if as_json else summary.format_map(result))

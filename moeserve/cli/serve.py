@@ -1,6 +1,8 @@
 """`moeserve serve`."""
 
+import os
 import signal
+import time
 from contextlib import ExitStack, suppress
 from typing import Annotated, Any
 
@@ -10,6 +12,7 @@ import moeserve
 from moeserve.spec.settings import Settings
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_ECHO_S = 1.0  # a wrapper may pass on a signal that the terminal has already delivered
 
 
 def _group(panel: str) -> Any:
@@ -90,7 +93,14 @@ def command(
 
 
 def _stop(*_: object) -> None:
-    """Only the first signal counts: another would cut the clean-up short."""
-    for number in _STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+    """Draining, or a download, can take a while; a later signal ends the process at once."""
+    first = time.monotonic()
+
+    def insist(number: int, _: object) -> None:
+        if time.monotonic() - first > _ECHO_S:
+            os._exit(128 + number)
+
+    signal.signal(signal.SIGINT, insist)
+    signal.signal(signal.SIGTERM, insist)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     raise KeyboardInterrupt

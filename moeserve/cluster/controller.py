@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
+from ray.actor import exit_actor
 from ray.exceptions import RayError
 
 from moeserve.cluster.fleet import Fleet
@@ -20,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 WATCH_S = 1.0  # the longest that `watch` holds a call
 _RETRY_S = 5.0
-_KEEPER_S = 3.0  # a keeper that has not called for this long is gone
+_ROLL_CALL_S = 3.0  # for the keepers of an adopted pool to find their new controller
 
 
 class Controller:
@@ -31,27 +32,34 @@ class Controller:
         self._adopted = asyncio.Event()
         self._change: str | None = None
         self._error: Error | None = None  # why the settings' shard count is not reached
-        self._keepers: dict[str, float] = {}
+        self._keepers: set[str] = set()
+        self._roll_call_ends = 0.0
         self._work: set[asyncio.Task[Any]] = set()
         self._supervisor: asyncio.Task[None] | None = None
 
     async def keep(self, keeper: str, job: Job | None) -> None:
         """A keeper's heartbeat. Its first brings the settings, which replace earlier ones."""
-        self._keepers[keeper] = time.monotonic()
+        self._keepers.add(keeper)
         self._supervisor = self._supervisor or asyncio.create_task(self._supervise())
         if job:
             await self._adopted.wait()
             await self._fleet.configure(job)
 
     async def release(self, keeper: str) -> None:
-        """The last keeper to leave ends the shards."""
-        self._keepers.pop(keeper, None)
-        if all(time.monotonic() - seen > _KEEPER_S for seen in self._keepers.values()):
-            if tasks := [task for task in (self._supervisor, *self._work) if task]:
-                for task in tasks:
-                    task.cancel()
-                await asyncio.wait(tasks)
-            await self._fleet.disband()
+        """The last keeper to leave ends the shards, and then this actor.
+
+        If another vanished without leaving, they end when they have lingered instead.
+        """
+        self._keepers.discard(keeper)
+        await asyncio.sleep(self._roll_call_ends - time.monotonic())
+        if self._keepers:
+            return
+        if tasks := [task for task in (self._supervisor, *self._work) if task]:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        await self._fleet.disband()
+        exit_actor()
 
     async def watch(self, version: str | None) -> View | None:
         """The view as soon as it differs from `version`; None if it does not for a while."""
@@ -126,6 +134,8 @@ class Controller:
             with suppress(RayError, OSError):  # Ray's head is away
                 await fleet.adopt()
                 self._adopted.set()
+        if fleet.members:
+            self._roll_call_ends = time.monotonic() + _ROLL_CALL_S
         balanced = time.monotonic()
         while True:
             settings = fleet.job.settings
