@@ -20,7 +20,9 @@ class FusedLinear:
     ) -> None:
         self._gpu = describe_gpu(device)
         outputs, inputs = matrix.values.shape
-        self._weights = Projection(matrix.layout, 1, (outputs, inputs), 1, bias is not None, device)
+        self._weights = Projection(
+            matrix.layout, False, 1, (outputs, inputs), 1, bias is not None, device
+        )
         exact = bool(self._weights.put([0], 0, matrix[None], None if bias is None else bias[None]))
         self._gemm = describe_gemm(self._weights, self._gpu, exact, fp8_activations)
         self._dtype = activation_type(matrix.layout, self._gpu, exact, fp8_activations)
@@ -34,9 +36,9 @@ class FusedLinear:
 
     def _run(self, x: Tensor, out: Tensor) -> None:
         gemm, rows = self._gemm, len(x)
-        a = x.new_empty(rows, gemm.k, dtype=self._dtype)
+        a = x.new_empty(rows, gemm.planes, gemm.k, dtype=self._dtype)
         scales = x.new_empty(rows, dtype=torch.float32)
         quantize_tokens(x, a, scales, gemm)
-        tile = linear_tile(gemm, rows, (a.itemsize, self._weights.values.itemsize), self._gpu)
-        operands = Operands(a, scales, *self._weights.tensors, out, None, None, None)
+        tile = linear_tile(gemm, rows, self._gpu)
+        operands = Operands(a, scales, *self._weights.tensors, out)
         launch(operands, rows, triton.cdiv(rows, tile.height), gemm, tile, self._gpu)

@@ -10,12 +10,11 @@ from moeserve.kernels.combine import combine
 from moeserve.kernels.gemm import run_gemm
 from moeserve.kernels.gemv import run_gemv
 from moeserve.kernels.gpu import Gpu
-from moeserve.kernels.problem import Gemm, Operands, activation_type, describe_gemm
+from moeserve.kernels.problem import Gemm, Operands, activation_type, describe_gemm, scale_stride
 from moeserve.kernels.route import COUNTER_STRIDE, Routing, most_blocks, quantize_tokens, sort_pairs
 from moeserve.kernels.tiles import Kernel, Tile, expert_tiles
 from moeserve.spec.memory import padded
 from moeserve.spec.model import ModelSpec
-from moeserve.spec.scheme import BLOCK
 
 
 class Scratch:
@@ -28,11 +27,11 @@ class Scratch:
         pairs, width = tokens * spec.top_k, padded(width)
         self.tokens = tokens
         self.h = empty(pairs, width, dtype=torch.float16)
-        self.h_scales = empty(pairs, width // BLOCK)
-        # The quantized tokens first, and once they are used, the pairs' outputs.
-        self.y = empty(pairs, padded(spec.hidden), dtype=torch.bfloat16)
+        self.h_scales = empty(pairs, scale_stride(width))
+        self.x = empty(tokens, padded(spec.hidden), dtype=torch.float16)
+        self.y = empty(pairs, spec.hidden, dtype=torch.bfloat16)
         self.token_scales, self.row_scales = empty(tokens), empty(pairs)
-        self.ranks, self.pairs = empty(pairs, dtype=torch.int32), empty(pairs, dtype=torch.int32)
+        self.ranks, self.pairs, self.written = (empty(pairs, dtype=torch.int32) for _ in range(3))
         self.blocks = empty(1 + most_blocks(pairs, spec.experts, 16), 4, dtype=torch.int32)
         self.counters = empty(spec.experts, COUNTER_STRIDE.value, dtype=torch.int32).zero_()
 
@@ -43,7 +42,7 @@ class Scratch:
 
 def launch(operands: Operands, rows: int, blocks: int, gemm: Gemm, tile: Tile, gpu: Gpu) -> None:
     if tile.kernel is Kernel.HOPPER:
-        from moeserve.kernels.gemm_hopper import run_hopper_gemm
+        from moeserve.kernels.hopper.gemm import run_hopper_gemm
 
         run_hopper_gemm(operands, rows, blocks, gemm, tile, gpu.processors)
     else:
@@ -61,24 +60,24 @@ class FusedExperts:
         slots: Tensor,  # [layers, E] int32
         scratch: Scratch,
         gpu: Gpu,
-        exact_mx: bool,
+        exact: bool,
         fp8_activations: bool,
     ) -> None:
         self._slots, self._scratch, self._gpu = slots, scratch, gpu
-        dtype = activation_type(down.layout, gpu, exact_mx, fp8_activations)
-        self._sizes = (dtype.itemsize, down.values.itemsize)
+        dtype = activation_type(down.layout, gpu, exact, fp8_activations)
         first, self._down = (
             replace(
-                describe_gemm(weights, gpu, exact_mx, fp8_activations),
+                describe_gemm(weights, gpu, exact, fp8_activations),
                 top_k=spec.top_k,
                 weight_on_input=spec.weight_on_input,
             )
             for weights in (gate_up, down)
         )
         self._gate_up = replace(first, activation=spec.activation)
-        s, x, h = scratch, scratch.y.view(dtype), scratch.h.view(dtype)
-        self._first = Operands(x, s.row_scales, *gate_up.tensors, h, s.h_scales, s.pairs, s.blocks)
-        self._second = Operands(h, s.h_scales, *down.tensors, s.y, None, s.pairs, s.blocks)
+        s, x, h = scratch, scratch.x.view(dtype), scratch.h.view(dtype)
+        rows = (s.pairs, s.blocks, s.written)
+        self._first = Operands(x, s.row_scales, *gate_up.tensors, h, s.h_scales, *rows)
+        self._second = Operands(h, s.h_scales, *down.tensors, s.y, None, *rows)
 
     def __call__(
         self, layer: Tensor, hidden: Tensor, ids: Tensor, weights: Tensor, out: Tensor
@@ -94,15 +93,15 @@ class FusedExperts:
     def _run(self, routing: Routing, hidden: Tensor, out: Tensor) -> None:
         s, gate_up, down, gpu = self._scratch, self._gate_up, self._down, self._gpu
         experts, pairs = self._slots.shape[1], routing.ids.numel()
-        first, second = expert_tiles(gate_up, down, len(hidden), experts, self._sizes, gpu)
+        first, second = expert_tiles(gate_up, down, len(hidden), experts, gpu)
         if first.kernel is Kernel.GEMV:
-            h = s.h.view(torch.float32)
+            h = s.h.view(torch.bfloat16)
             run_gemv(self._first._replace(a=hidden, out=h), routing, gate_up, first)
             run_gemv(self._second._replace(a=h, out=out), routing, down, second)
             return
         blocks = most_blocks(pairs, experts, first.height)
         quantize_tokens(hidden, self._first.a, s.token_scales, gate_up, routing)
-        sort_pairs(routing, s.token_scales, s.pairs, s.row_scales, s.blocks, gate_up, first.height)
+        sort_pairs(routing, s.token_scales, self._first, gate_up, first.height)
         launch(self._first, pairs, blocks, gate_up, first, gpu)
         launch(self._second, pairs, blocks, down, second, gpu)
         combine(s.y, out, routing, down)

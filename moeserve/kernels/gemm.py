@@ -16,7 +16,7 @@ from moeserve.kernels.primitives import (
     shuffled,
     widen,
 )
-from moeserve.kernels.problem import Gemm, Operands
+from moeserve.kernels.problem import Gemm, Operands, scale_stride
 from moeserve.kernels.route import count_blocks, place_tile, read_band
 from moeserve.kernels.tiles import Tile
 
@@ -33,7 +33,7 @@ def weight_offsets(slot: tl.tensor, row: tl.tensor, k: tl.tensor, G: tl.constexp
 def block_scales(
     o: Operands, slot: tl.tensor, row: tl.tensor, k: tl.tensor, G: tl.constexpr
 ) -> tl.tensor:
-    return o.w_scales + (slot * (G.k // BLOCK) + k // BLOCK) * (G.n // BLOCK) + row // BLOCK
+    return o.w_blocks + (slot * (G.k // BLOCK) + k // BLOCK) * (G.n // BLOCK) + row // BLOCK
 
 
 @triton.jit
@@ -83,8 +83,8 @@ def finish(
 ) -> tl.tensor:
     """Apply what lies outside the sum: the activations' `scale`, row scales and the bias."""
     acc *= scale
-    if not G.block_scales:
-        acc *= tl.load(o.w_scales + slot * G.n + n)
+    if G.row_scales:
+        acc *= tl.load(o.w_rows + slot * G.n + n)
     if o.bias is not None:
         acc += tl.load(o.bias + slot * G.n + n)
     return acc
@@ -115,7 +115,9 @@ def _gemm_kernel(o: Operands, rows: tl.int32, G: tl.constexpr, T: tl.constexpr) 
     up = tl.full([T.width, T.height], 0, tl.float32)
     for k in range(0, G.k, T.depth):
         a = tl.load(a_rows + k, live, 0)
-        a_scale = tl.load(o.a_scales + row * (G.k // BLOCK) + k // BLOCK, live) if G.down else 1.0
+        a_scale = (
+            tl.load(o.a_scales + row * scale_stride(G.k) + k // BLOCK, live) if G.down else 1.0
+        )
         acc = _step(acc, a, a_scale, o, slot, first, k, G, T)
         if G.gated:
             up = _step(up, a, a_scale, o, slot, first + BLOCK, k, G, T)
@@ -126,9 +128,10 @@ def _gemm_kernel(o: Operands, rows: tl.int32, G: tl.constexpr, T: tl.constexpr) 
     if G.gated:
         h = activate(acc, finish(up, scale, o, slot, n + BLOCK, G), G)
         h_scale = scale_for(tl.max(magnitude(h), 0, keep_dims=True), True)
-        h = narrow(h * inverse(h_scale), o.out.dtype.element_ty, G.fp8_activations, G.fp8)
-        tl.store(o.out + row.to(tl.int64) * (G.n // 2) + n - column * BLOCK, h, live)
-        tl.store(o.out_scales + row * ACROSS + column, h_scale, live)
+        out: tl.tensor = o.out
+        h = narrow(h * inverse(h_scale), out.dtype.element_ty, G.fp8_activations, G.fp8)
+        tl.store(out + row.to(tl.int64) * (G.n // 2) + n - column * BLOCK, h, live)
+        tl.store(o.out_scales + row * scale_stride(G.n // 2) + column, h_scale, live)
     else:
         target = tl.load(o.pairs + row, live, 0) if G.down else row
         tl.store(o.out + target.to(tl.int64) * G.outputs + n, acc, live & (n < G.outputs))
@@ -141,5 +144,5 @@ def run_gemm(operands: Operands, rows: int, blocks: int, gemm: Gemm, tile: Tile)
         *(operands, rows, gemm, tile),
         num_warps=tile.warps,
         num_stages=tile.stages,
-        launch_pdl=gemm.chains,
+        **gemm.options,
     )

@@ -1,4 +1,4 @@
-"""The whole layer for a token or two, in two launches and with no sort.
+"""The whole layer for very few tokens, in two launches and with no sort.
 
 Every weight is used once, so plain multiplications keep up with the memory. Weights are
 `[runs, rows, RUN]`: each thread takes one run of inputs, which lies inside one scale group of
@@ -14,11 +14,8 @@ from moeserve.kernels.primitives import (
     BLOCK,
     activate,
     follow,
-    inverse,
-    magnitude,
     mx_scale,
     round_to_fp8,
-    scale_for,
     shuffled,
     widen,
 )
@@ -42,14 +39,8 @@ def _axes(T: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
 
 
 @gluon.jit
-def _load_runs(start: gl.tensor, live: gl.tensor, places: gl.tensor) -> gl.tensor:
-    return gl.load(gl.multiple_of(start[:, :, None] + places, [1, 1, 16]), live[:, :, None], 0)
-
-
-@gluon.jit
-def _load_token(token: gl.tensor, k: gl.tensor, places: gl.tensor, G: gl.constexpr) -> gl.tensor:
-    at = k[:, :, None] + places
-    return gl.load(token + at, at < G.inputs, 0.0).to(gl.float32)
+def _run_pointers(start: gl.tensor, places: gl.tensor) -> gl.tensor:
+    return gl.multiple_of(start[:, :, None] + places, [1, 1, 16])
 
 
 @gluon.jit
@@ -64,7 +55,8 @@ def _load_weights(
 ) -> tuple[gl.tensor, gl.tensor]:
     """The runs that start at inputs `k` of the stored rows from `first` on, and their scales."""
     _, rows, places = _axes(T)
-    w = _load_runs(o.w + weight_offsets(slot, first, k, G) + rows * BLOCK, live, places)
+    runs = _run_pointers(o.w + weight_offsets(slot, first, k, G) + rows * BLOCK, places)
+    w = gl.load(runs, live[:, :, None], 0, eviction_policy="evict_first")
     scale = 1.0
     if G.block_scales:
         scale = gl.load(block_scales(o, slot, first, k, G), live, 0.0)
@@ -79,28 +71,21 @@ def _dot(w: gl.tensor, x: gl.tensor, G: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _rounded(x: gl.tensor, scale: gl.tensor, G: gl.constexpr) -> gl.tensor:
-    x *= inverse(scale)
-    return round_to_fp8(x) if G.fp8_activations else x
+def _rounded(x: gl.tensor, G: gl.constexpr) -> gl.tensor:
+    """`x` as FP8 leaves it. A power-of-two scale changes no mantissa, so none is needed."""
+    return round_to_fp8(x, 0.0) if G.fp8_activations else x
 
 
 @gluon.jit
 def _gate_up_kernel(
     o: Operands, routing: Routing, G: gl.constexpr, T: gl.constexpr, EXPERTS: gl.constexpr
 ) -> None:
-    """One program computes T.width of a pair's activations in fp32, from its unquantized token."""
-    K: gl.constexpr = G.k
-    DEPTH: gl.constexpr = T.depth
+    """One program computes T.width of a pair's activations in bf16."""
     follow(G.chains)
     runs, rows, places = _axes(T)
     pair = gl.program_id(1)
     slot = slots_of(routing, gl.load(routing.ids + pair), EXPERTS)
     token = o.a + pair // G.top_k * G.inputs
-    largest = gl.zeros_like(runs)
-    for offset in gl.static_range(0, K, DEPTH):
-        values = _load_token(token, offset + runs, places, G)
-        largest = gl.maximum(largest, gl.max(magnitude(values), 2))
-    scale = scale_for(gl.max(gl.max(largest, 1), 0), True)
     if slot >= 0:
         skipped = gl.program_id(0) * T.width // BLOCK * BLOCK
         first = gl.program_id(0) * T.width + skipped
@@ -110,11 +95,11 @@ def _gate_up_kernel(
             k = start + runs
             gate_runs, gate_scale = _load_weights(o, slot, first, k, k < G.k, G, T)
             up_runs, up_scale = _load_weights(o, slot, first + BLOCK, k, k < G.k, G, T)
-            x = _rounded(_load_token(token, k, places, G), scale, G)
+            at = k[:, :, None] + places
+            x = _rounded(gl.load(token + at, at < G.inputs, 0.0).to(gl.float32), G)
             gate += _dot(gate_runs, x, G) * gate_scale
             up += _dot(up_runs, x, G) * up_scale
-        if G.weight_on_input:
-            scale *= gl.load(routing.weights + pair)
+        scale = gl.load(routing.weights + pair) if G.weight_on_input else 1.0
         n = shuffled(first + rows)
         gate, up = gl.reduce((gate, up), 0, _add_both)
         h = activate(
@@ -122,7 +107,7 @@ def _gate_up_kernel(
             finish(up[None, :], scale, o, slot, n + BLOCK, G),
             G,
         )
-        gl.store(o.out + pair * (G.n // 2) + n - skipped, h)
+        gl.store(o.out + pair * (G.n // 2) + n - skipped, _rounded(h, G))
 
 
 @gluon.jit
@@ -141,55 +126,29 @@ def _locate(
 
 
 @gluon.jit
-def _prefetch(
-    o: Operands, routing: Routing, G: gl.constexpr, T: gl.constexpr, EXPERTS: gl.constexpr
-) -> None:
-    """Bring this program's first T.early blocks of weights into L2."""
-    WARPS: gl.constexpr = T.warps
-    SIZE: gl.constexpr = T.width * BLOCK * o.w.dtype.element_ty.primitive_bitwidth // 8
-    block = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
-    _, slot, k = _locate(routing, block * BLOCK, G, EXPERTS)
-    start = o.w + weight_offsets(slot, gl.program_id(0) * T.width, k, G)
-    gl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
-        "=r,l,r",
-        [start, gl.where((slot >= 0) & (block < T.early), SIZE, 0)],
-        gl.int32,
-        is_pure=False,
-        pack=1,
-    )
-
-
-@gluon.jit
 def _down_kernel(
     o: Operands, routing: Routing, G: gl.constexpr, T: gl.constexpr, EXPERTS: gl.constexpr
 ) -> None:
     """One program computes T.width of a token's outputs, over all of its experts."""
-    GROUPS: gl.constexpr = T.depth // BLOCK
     runs, rows, places = _axes(T)
     first = gl.program_id(0) * T.width
     n = shuffled(first + rows)
     if G.chains:
         # The kernel before has waited for the ids, so only its activations need a wait.
         gdc_launch_dependents()
-        if T.early > 0:
-            _prefetch(o, routing, G, T, EXPERTS)
     total = gl.zeros_like(runs + rows).to(gl.float32)
     next_pair, next_slot, next_k = _locate(routing, runs, G, EXPERTS)
     for start in range(0, G.top_k * G.k, T.depth):
         pair, slot, k, live = next_pair, next_slot, next_k, next_slot >= 0
         w, scale = _load_weights(o, slot, first, k, live, G, T)
-        if not G.block_scales:
-            scale *= gl.load(o.w_scales + slot * G.n + n, live, 0.0)
+        if G.row_scales:
+            scale *= gl.load(o.w_rows + slot * G.n + n, live, 0.0)
         weight = 1.0 if G.weight_on_input else gl.load(routing.weights + pair, live, 0.0)
         next_pair, next_slot, next_k = _locate(routing, start + T.depth + runs, G, EXPERTS)
         if G.chains:
             gdc_wait()
-        h = _load_runs(o.a + pair * G.k + k, live, places)
-        amax = gl.max(gl.max(magnitude(h), 2).reshape(GROUPS, BLOCK // RUN), 1)[:, None]
-        amax = amax.broadcast_to(GROUPS, BLOCK // RUN).reshape(runs.shape)
-        h_scale = scale_for(gl.convert_layout(amax, runs.type.layout), True)
-        part = _dot(w, _rounded(h, h_scale[:, :, None], G), G) * scale * h_scale
+        h = gl.load(_run_pointers(o.a + pair * G.k + k, places), live[:, :, None], 0.0)
+        part = _dot(w, h.to(gl.float32), G) * scale
         if o.bias is not None:
             part += gl.load(o.bias + slot * G.n + n, live & (k == 0), 0.0)
         total += part * weight
@@ -206,5 +165,5 @@ def run_gemv(operands: Operands, routing: Routing, gemm: Gemm, tile: Tile) -> No
     kernel[grid](
         *(operands, routing, gemm, tile, routing.slots.shape[1]),
         num_warps=tile.warps,
-        launch_pdl=gemm.chains,
+        **gemm.options,
     )

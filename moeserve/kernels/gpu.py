@@ -41,5 +41,5 @@ def describe_gpu(device: torch.device) -> Gpu:
         found.name,
         found.major * 10 + found.minor,
         found.multi_processor_count,
-        found.shared_memory_per_block_optin,
+        found.shared_memory_per_block_optin,  # type: ignore[attr-defined]
     )

@@ -10,6 +10,7 @@ from moeserve.spec import scheme
 BLOCK = tl.constexpr(scheme.BLOCK)
 MX_GROUP = tl.constexpr(scheme.MX_GROUP)
 FP8_MAX = tl.constexpr(quant.FP8_MAX)
+REMAINDER_SCALE = tl.constexpr(16.0)
 MIN_SCALE = tl.constexpr(quant.MIN_SCALE)
 
 
@@ -45,10 +46,10 @@ def inverse(scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def round_to_fp8(x: tl.tensor) -> tl.tensor:
+def round_to_fp8(x: tl.tensor, SMALLEST_NORMAL: tl.constexpr = 2.0**-6) -> tl.tensor:
     """The nearest e4m3 value, in fp32 and with no FP8 hardware: see `reference.round_to_fp8`."""
     power = (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-    shift = tl.maximum(power, 2.0**-6) * (1.5 * 2**20)
+    shift = tl.maximum(power, SMALLEST_NORMAL) * (1.5 * 2**20)
     return (x + shift) - shift
 
 
@@ -64,6 +65,13 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr, ROUND: tl.constexpr, FP8: tl.const
         sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
         result = tl.where(x == x, sign | ((half >> 7) & 0x7F), 0x7F).to(tl.uint8)
     return result
+
+
+@triton.jit
+def remainder(x: tl.tensor) -> tl.tensor:
+    """What rounding to e4m3 takes from `x`, scaled up, as e4m3 bytes. With it 8 bits survive."""
+    lost = x - x.to(tl.float8e4nv).to(tl.float32)
+    return narrow(lost * REMAINDER_SCALE, tl.uint8, True, True)
 
 
 @triton.jit

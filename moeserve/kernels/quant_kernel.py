@@ -6,10 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from moeserve.kernels.gpu import describe_gpu
-from moeserve.kernels.primitives import FP8_MAX, inverse, magnitude, narrow, scale_for
+from moeserve.kernels.primitives import FP8_MAX, inverse, magnitude, narrow, remainder, scale_for
 from moeserve.kernels.quant import FP8
 
 FLAT = 8192  # elements per program of the per-tensor kernels
+_FLAT_OPTIONS = {"num_warps": 8, "enable_fp_fusion": True}
 
 
 def span_width(span: int) -> int:
@@ -22,15 +23,18 @@ def span_warps(elements: int) -> int:
 
 
 @triton.jit
-def divide(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    x = tl.div_rn(x, scale)
-    return tl.where(x > FP8_MAX, FP8_MAX, tl.where(x < -FP8_MAX, -FP8_MAX, x))
+def _divide(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """`x / scale` for a dynamic scale: the rounded reciprocal, then one correction. This is IEEE
+    division without its range checks, which would make the kernel wait on arithmetic."""
+    reciprocal = tl.div_rn(1.0, scale)
+    guess = x * reciprocal
+    return tl.fma(tl.fma(guess, scale, x * -1.0), reciprocal * -1.0, guess)
 
 
 @triton.jit
 def quantize_spans(
     x: tl.tensor,  # [rows, K]
-    out: tl.tensor,  # [rows, PADDED]; columns past K become zeros
+    out: tl.tensor,  # [rows, PLANES, PADDED]; columns past K become zeros
     scales: tl.tensor,  # [rows, ceil(PADDED / SPAN)]
     spans: tl.tensor,  # which of the scales to compute
     live: tl.tensor,
@@ -42,6 +46,7 @@ def quantize_spans(
     ROUND: tl.constexpr,
     FP8: tl.constexpr,
 ) -> None:
+    PLANES: tl.constexpr = 2 if out.dtype.element_ty == tl.uint8 and not ROUND else 1
     PER_ROW: tl.constexpr = (PADDED + SPAN - 1) // SPAN
     row = (spans // PER_ROW).to(tl.int64)[:, None]
     first = (spans % PER_ROW * SPAN)[:, None]
@@ -59,9 +64,11 @@ def quantize_spans(
         if POWER_OF_TWO:
             values *= inverse(scale)[:, None]
         else:
-            values = divide(values, scale[:, None])
-        values = narrow(values, out.dtype.element_ty, ROUND, FP8)
-        tl.store(out + row * PADDED + first + at, values, inside & (first + at < PADDED))
+            values = _divide(values, scale[:, None])
+        target, inside = out + row * (PLANES * PADDED) + first + at, inside & (first + at < PADDED)
+        tl.store(target, narrow(values, out.dtype.element_ty, ROUND, FP8), inside)
+        if PLANES == 2:
+            tl.store(target + PADDED, remainder(values), inside)
     tl.store(scales + spans, scale, live)
 
 
@@ -105,12 +112,14 @@ def _tensor_kernel(
     """One program quantizes FLAT elements, from the end, which `_amax_kernel` left in L2."""
     part = tl.num_programs(0) - 1 - tl.program_id(0)
     at = part.to(tl.int64) * FLAT + tl.arange(0, FLAT)
+    values = tl.load(x + at, at < count).to(tl.float32)
     if amax is None:
-        scale = tl.load(scales)
+        values = tl.div_rn(values, tl.load(scales))
+        values = tl.where(values > FP8_MAX, FP8_MAX, tl.where(values < -FP8_MAX, -FP8_MAX, values))
     else:
         scale = scale_for(tl.load(amax), POWER_OF_TWO)
         tl.store(scales, scale, part == 0)
-    values = divide(tl.load(x + at, at < count).to(tl.float32), scale)
+        values = _divide(values, scale)
     tl.store(out + at, narrow(values, tl.uint8, True, FP8), at < count)
 
 
@@ -125,6 +134,7 @@ def quantize_groups(x: Tensor, span: int, power_of_two: bool) -> tuple[Tensor, T
             *(x, out, scales, scales.numel(), columns, span, width, spans, power_of_two),
             describe_gpu(x.device).fp8,
             num_warps=span_warps(spans * width),
+            enable_fp_fusion=True,
         )
     return out.view(FP8), scales
 
@@ -135,7 +145,9 @@ def quantize_tensor(x: Tensor, scale: Tensor | None, power_of_two: bool) -> tupl
     with torch.cuda.device_of(x):
         if scale is None:
             scale, amax = x.new_empty(1, dtype=torch.float32), x.new_zeros(1, dtype=torch.int32)
-            _amax_kernel[grid](x, amax, x.numel(), FLAT, num_warps=8)
+            _amax_kernel[grid](x, amax, x.numel(), FLAT, **_FLAT_OPTIONS)
         fp8 = describe_gpu(x.device).fp8
-        _tensor_kernel[grid](x, out, scale, amax, x.numel(), FLAT, power_of_two, fp8, num_warps=8)
+        _tensor_kernel[grid](
+            x, out, scale, amax, x.numel(), FLAT, power_of_two, fp8, **_FLAT_OPTIONS
+        )
     return out.view(FP8), scale

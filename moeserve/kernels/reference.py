@@ -1,7 +1,8 @@
 """The experts' arithmetic in torch: the kernels' specification, and the CPU backend."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -23,15 +24,24 @@ class DenseExpert:
     down_bias: Tensor | None  # [H] fp32
 
 
-def dense_expert(weights: ExpertWeights, index: int, dtype: torch.dtype) -> DenseExpert:
-    gate, up, down = (
-        matrix[index].dequantize().to(dtype) for matrix in (weights.gate, weights.up, weights.down)
-    )
-    bias = None
-    if weights.gate_bias is not None and weights.up_bias is not None:
-        bias = torch.cat([weights.gate_bias[index], weights.up_bias[index]])
-    down_bias = None if weights.down_bias is None else weights.down_bias[index].clone()
-    return DenseExpert(torch.cat([gate, up]), down.contiguous(), bias, down_bias)
+def dense_experts(
+    weights: ExpertWeights, indices: Sequence[int], dtype: torch.dtype
+) -> list[DenseExpert]:
+    _, width, hidden = weights.gate.values.shape
+    empty = partial(weights.gate.values.new_empty, dtype=dtype)
+    # All that is kept is allocated first. Between temporaries it would fragment the heap for good.
+    rooms = [(empty(2 * width, hidden), empty(hidden, width)) for _ in indices]
+    experts = []
+    for index, (gate_up, down) in zip(indices, rooms, strict=True):
+        gate_up[:width] = weights.gate[index].dequantize()
+        gate_up[width:] = weights.up[index].dequantize()
+        down[:] = weights.down[index].dequantize()
+        bias = None
+        if weights.gate_bias is not None and weights.up_bias is not None:
+            bias = torch.cat([weights.gate_bias[index], weights.up_bias[index]])
+        down_bias = None if weights.down_bias is None else weights.down_bias[index].clone()
+        experts.append(DenseExpert(gate_up, down, bias, down_bias))
+    return experts
 
 
 def round_to_fp8(x: Tensor, group: int) -> Tensor:
@@ -108,9 +118,13 @@ def exact_experts(
     spec: ModelSpec, weights: ExpertWeights, hidden: Tensor, ids: Tensor, topk_weights: Tensor
 ) -> Tensor:
     """fp32 arithmetic on the dequantized `weights` of all experts: what accuracy is measured on."""
-    used = (expert for expert in ids.unique().tolist() if expert >= 0)
-    experts = {expert: dense_expert(weights, expert, torch.float32) for expert in used}
-    return run_experts(spec, experts, hidden, ids, topk_weights, fp8_activations=False)
+    used = [expert for expert in ids.unique().tolist() if expert >= 0]
+    out = torch.zeros_like(hidden, dtype=torch.float32)
+    for start in range(0, len(used), 4):  # a whole layer in fp32 would take gigabytes
+        some = used[start : start + 4]
+        experts = dict(zip(some, dense_experts(weights, some, torch.float32), strict=True))
+        out += run_experts(spec, experts, hidden, ids, topk_weights, fp8_activations=False)
+    return out
 
 
 def relative_error(y: Tensor, reference: Tensor) -> float:

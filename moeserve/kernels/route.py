@@ -5,7 +5,8 @@ on it. `combine` zeroes the counters again.
 
 An expert's rows are cut into blocks of a tile's height, and up to BAND blocks make a band, whose
 tiles run side by side so that they share weights and tokens in L2. `blocks` is `[1 + count, 4]`:
-the count, then each block's slot and its band's first block, first row and row count.
+the count and a tile counter for each GEMM, then each block's slot and its band's first block,
+first row and row count.
 """
 
 from typing import NamedTuple
@@ -15,12 +16,12 @@ import triton.language as tl
 from torch import Tensor
 
 from moeserve.kernels.primitives import follow
-from moeserve.kernels.problem import Gemm
+from moeserve.kernels.problem import Gemm, Operands
 from moeserve.kernels.quant_kernel import quantize_spans, span_warps, span_width
 
-BAND = tl.constexpr(16)
+BAND = tl.constexpr(20)  # above 16, so that an expert with about 2,048 rows is one band
 COUNTER_STRIDE = tl.constexpr(8)  # a 32-byte sector each, so that the atomics run in parallel
-SORT_PAIRS = 1024
+SORT_PAIRS = 256
 
 
 class Routing(NamedTuple):
@@ -42,13 +43,16 @@ def slots_of(routing: Routing, experts: tl.tensor, EXPERTS: tl.constexpr) -> tl.
 def read_band(
     blocks: tl.tensor, block: tl.tensor, count: tl.tensor, rows: tl.tensor, HEIGHT: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """A block's entry, of `count`. With no `blocks`, that of `rows` rows in slot 0."""
+    """A block's entry; past `count`, one with no rows. Without `blocks`, `rows` are in slot 0."""
+    inside = block < count
     if blocks is None:
         first = block // BAND * BAND
-        band = (first * 0, first, first * HEIGHT, tl.minimum(rows - first * HEIGHT, BAND * HEIGHT))
+        height = tl.where(inside, tl.minimum(rows - first * HEIGHT, BAND * HEIGHT), 0)
+        band = (first * 0, first, first * HEIGHT, height)
     else:
-        entry = blocks + 4 * tl.minimum(block + 1, count)
-        band = (tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3))
+        entry = blocks + 4 * (block + 1)
+        slot, first = tl.load(entry, inside, 0), tl.load(entry + 1, inside, 0)
+        band = (slot, first, tl.load(entry + 2, inside, 0), tl.load(entry + 3, inside, 0))
     return band
 
 
@@ -63,7 +67,7 @@ def place_tile(
 ) -> tuple[tl.tensor, ...]:
     """The slot, column, first row and row count of a tile, given block `tile // ACROSS`'s band."""
     slot, first_block, first_row, rows = band
-    size = (rows + HEIGHT - 1) // HEIGHT
+    size = tl.maximum((rows + HEIGHT - 1) // HEIGHT, 1)
     within = tile - first_block * ACROSS
     column = within // size
     skipped = (within - column * size) * HEIGHT
@@ -90,7 +94,8 @@ def _quantize_kernel(
         held = slots_of(routing, expert, EXPERTS) >= 0
     span = token + tl.arange(0, 1)
     quantize_spans(
-        hidden, out, scales, span, span >= 0, G.inputs, G.k, G.k, WIDTH, True, G.fp8_activations, G.fp8
+        hidden, out, scales, span, span >= 0,
+        G.inputs, G.k, G.k, WIDTH, True, G.fp8_activations, G.fp8,
     )  # fmt: skip
     if routing is not None:
         rank = tl.atomic_add(routing.counters + expert * COUNTER_STRIDE, 1, held, sem="relaxed")
@@ -104,6 +109,7 @@ def _sort_kernel(
     pairs: tl.tensor,
     row_scales: tl.tensor,
     blocks: tl.tensor,
+    written: tl.tensor,
     pair_count: tl.int32,
     G: tl.constexpr,
     EXPERTS: tl.constexpr,
@@ -118,7 +124,7 @@ def _sort_kernel(
         slot = slots_of(routing, experts, EXPERTS)
         size = (rows + HEIGHT - 1) // HEIGHT
         first_row, first_block = tl.cumsum(rows) - rows, tl.cumsum(size) - size
-        tl.store(blocks, tl.sum(size))
+        tl.store(blocks + tl.arange(0, 4), tl.where(tl.arange(0, 4) == 0, tl.sum(size), 0))
         for block in range(tl.max(size)):
             band = block // BAND * BAND
             entry = blocks + 4 * (1 + first_block + block)
@@ -137,6 +143,7 @@ def _sort_kernel(
         row = tl.gather(tl.cumsum(rows) - rows, tl.where(rank >= 0, expert, 0), 0) + rank
         tl.store(pairs + row, pair, rank >= 0)
         tl.store(row_scales + row, scale, rank >= 0)
+        tl.store(written + pair, 0, live)
 
 
 def most_blocks(pairs: int, experts: int, height: int) -> int:
@@ -151,22 +158,17 @@ def quantize_tokens(
     _quantize_kernel[(len(hidden),)](
         *(hidden, out, scales, routing, gemm, experts, width),
         num_warps=span_warps(width),
-        launch_pdl=gemm.chains,
+        **gemm.options,
     )
 
 
 def sort_pairs(
-    routing: Routing,
-    token_scales: Tensor,
-    pairs: Tensor,
-    row_scales: Tensor,
-    blocks: Tensor,
-    gemm: Gemm,
-    height: int,
+    routing: Routing, token_scales: Tensor, into: Operands, gemm: Gemm, height: int
 ) -> None:
+    """Fill in what the gate/up GEMM's operands say about rows."""
     count = routing.ids.numel()
     _sort_kernel[(1 + triton.cdiv(count, SORT_PAIRS),)](
-        *(routing, token_scales, pairs, row_scales, blocks, count),
+        *(routing, token_scales, into.pairs, into.a_scales, into.blocks, into.written, count),
         *(gemm, routing.slots.shape[1], height, SORT_PAIRS),
-        launch_pdl=gemm.chains,
+        **gemm.options,
     )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from moeserve.kernels.reference import DenseExpert, dense_expert, run_experts
+from moeserve.kernels.reference import DenseExpert, dense_experts, run_experts
 from moeserve.kernels.weights import ExpertWeights
 from moeserve.shard.store import Program
 from moeserve.spec.model import ModelSpec
@@ -21,8 +21,8 @@ class CpuStore:
         self.scratch_bytes = 0
 
     def put(self, layer: int, experts: Sequence[int], weights: ExpertWeights) -> None:
-        added = {e: dense_expert(weights, i, torch.bfloat16) for i, e in enumerate(experts)}
-        self._publish(layer, self._layers[layer] | added)
+        dense = dense_experts(weights, range(len(experts)), torch.bfloat16)
+        self._publish(layer, self._layers[layer] | dict(zip(experts, dense, strict=True)))
 
     def drop(self, layer: int, experts: Sequence[int]) -> None:
         self._publish(layer, {e: w for e, w in self._layers[layer].items() if e not in experts})

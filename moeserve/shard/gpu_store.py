@@ -20,12 +20,13 @@ class Arena:
     def __init__(
         self, spec: ModelSpec, layout: Layout, width: int, slots: int, device: torch.device
     ) -> None:
-        self.gate_up = Projection(layout, slots, (width, spec.hidden), 2, spec.bias, device)
-        self.down = Projection(layout, slots, (spec.hidden, width), 1, spec.bias, device)
+        ue8m0 = any(scheme.ue8m0 for scheme in spec.layers.values())
+        self.gate_up = Projection(layout, ue8m0, slots, (width, spec.hidden), 2, spec.bias, device)
+        self.down = Projection(layout, ue8m0, slots, (spec.hidden, width), 1, spec.bias, device)
         self.free = list(range(slots))
 
     def put(self, slots: Sequence[int], weights: ExpertWeights) -> set[int]:
-        """Returns the slots that need their MX scales."""
+        """Returns the slots that hold an exact matrix."""
         return (
             self.gate_up.put(slots, 0, weights.gate, weights.gate_bias)
             | self.gate_up.put(slots, 1, weights.up, weights.up_bias)
@@ -82,12 +83,12 @@ class GpuStore:
     def program(self, layer: int) -> Program:
         scheme, exact = self._spec.layers[layer], layer in self._exact_layers
         arena = self._arenas[scheme.layout]
-        groups = (arena.gate_up.groups is None, arena.down.groups is None) if exact else None
+        groups = (arena.gate_up.mx_scales is None, arena.down.mx_scales is None) if exact else None
         key = (arena, scheme.fp8_activations, groups)
         if key not in self._programs:
             self._programs[key] = FusedExperts(
                 *(self._spec, arena.gate_up, arena.down, self._table, self._scratch, self._gpu),
-                exact_mx=exact,
+                exact=exact,
                 fp8_activations=scheme.fp8_activations,
             )
         return self._programs[key]

@@ -26,7 +26,7 @@ def convert(handle, dtype):
 
 
 def mend_interpreter(patch):
-    """It misrounds to FP8 and bf16, and multiplies bf16 as integers. Have torch do those."""
+    """It misrounds to FP8 and bf16, multiplies bf16 as integers and rounds an fma twice."""
     builder = interpreter.InterpreterBuilder
     dot = builder.create_dot
 
@@ -36,6 +36,11 @@ def mend_interpreter(patch):
     def dot_in_fp32(self, a, b, *rest):
         return dot(self, convert(a, tl.float32), convert(b, tl.float32), *rest)
 
+    def fused(self, x, y, z):
+        data = (x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype)
+        return interpreter.TensorHandle(data, z.dtype.scalar)
+
+    patch.setattr(builder, "create_fma", fused)
     for name in ("create_fp_to_fp", "create_fp_trunc", "create_fp_ext"):
         patch.setattr(builder, name, cast)
     patch.setattr(builder, "create_dot", dot_in_fp32)

@@ -199,6 +199,20 @@ def test_mx_groups_too_small_to_shift_keep_their_scales(device):
         assert layer.error(*layer.batch(tokens)) < layer.bound
 
 
+@pytest.mark.parametrize("powers_of_two", [True, False])
+def test_block_scales_declared_ue8m0_are_never_rounded(device, powers_of_two):
+    spec = SMALL.spec(replace(BLOCK, ue8m0=True))
+    weights = random_weights(spec, Layout.BLOCK, device)
+    for matrix in (weights.gate, weights.up, weights.down):
+        rounded = matrix.scales if powers_of_two else matrix.scales[:4]
+        rounded.log2_().round_().exp2_()
+    layer, plain = Layer(spec, device, weights), Layer(SMALL.spec(BLOCK), device, weights)
+    assert bool(layer.store._exact_layers) != powers_of_two
+    for tokens in (1, 16):
+        batch = layer.batch(tokens)
+        assert relative_error(layer(*batch), plain(*batch)) < 0.025
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["block", "mx", "mx-a16"])
 @pytest.mark.parametrize("shape", [Shape(32, 4, 2880, 2880), Shape(60, 6, 2048, 1408)], ids=str)

@@ -30,12 +30,13 @@ def test_the_module_keeps_its_input_s_shape_and_type(layout, fp8_activations):
 
 
 @pytest.mark.parametrize("layout", QUANTIZED)
-def test_the_kernel_matches_on_ragged_sizes(device, layout):
+@pytest.mark.parametrize("fp8_activations", [True, False])
+def test_the_kernel_matches_on_ragged_sizes(device, layout, fp8_activations):
     matrix, bias = random_matrix(layout, 1, 200, 160, "cpu")[0], torch.randn(200)
     for rows in (1, 21) if device.type == "cpu" else (1, 21, 300, 9001):
         x = torch.randn(rows, 160, device=device).bfloat16()
-        y = FusedLinear(matrix, bias, True, device)(x)
-        assert relative_error(y, expected(matrix, bias, x, True)) < 0.005
+        y = FusedLinear(matrix, bias, fp8_activations, device)(x)
+        assert relative_error(y, expected(matrix, bias, x, fp8_activations)) < 0.005
 
 
 @pytest.mark.gpu

@@ -68,6 +68,14 @@ def test_triton_gives_the_same_bytes_for_static_scales_and_long_rows(device):
     assert same(token.forward_triton(x.to(device)), token.forward_torch(x))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_quick_division_gives_the_same_bytes_on_millions_of_values(dtype):
+    x, op = wide_range(4096, 4096).to(dtype), QuantFP8("group", 8)
+    x[1] = -0.0
+    assert same(op(x.cuda()), op(x))
+
+
 @pytest.mark.parametrize("power_of_two", [False, True])
 def test_a_value_that_is_not_finite_spoils_only_its_own_token(device, power_of_two):
     x = torch.randn(3, 64, device=device)

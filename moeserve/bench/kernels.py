@@ -1,0 +1,99 @@
+"""Times the program that a shard runs for one layer, beside its floor and vLLM's layer."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moeserve.bench.peer import vllm_layer
+from moeserve.bench.shapes import parse_shape, random_batch, random_weights
+from moeserve.bench.timer import median_us
+from moeserve.kernels.reference import exact_experts, relative_error
+from moeserve.kernels.weights import ExpertWeights
+from moeserve.shard.store import open_store
+from moeserve.spec.model import ModelSpec
+from moeserve.spec.scheme import Layout, Scheme
+
+CHECKED_TOKENS = 64
+LARGE = 512  # more tokens than this take fewer routings, and enough power to slow a GPU's clock
+REST_SECONDS = 0.25
+
+Forward = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+class Case:
+    """One token count: the same batches and reference for every contestant."""
+
+    def __init__(self, spec: ModelSpec, weights: ExpertWeights, tokens: int, skew: float) -> None:
+        self.tokens, self.device = tokens, weights.down.values.device
+        torch.manual_seed(tokens)
+        routings = 2 if tokens > LARGE else 8
+        batches = [random_batch(spec, tokens, self.device, skew) for _ in range(routings)]
+        self.batches = [(batches[0][0], ids, routing) for _, ids, routing in batches]
+        # Small batches are checked together, since one token's error says little.
+        self._checked = self.batches[: -(-CHECKED_TOKENS // tokens)]
+        parts = zip(*self._checked, strict=True)
+        sample = (torch.cat([tensor[-CHECKED_TOKENS:] for tensor in part]) for part in parts)
+        self._reference = exact_experts(spec, weights, *sample)
+
+        size = 3 * spec.hidden * spec.intermediate
+        touched = statistics.mean(len(ids.unique()) for _, ids, _ in batches)
+        self.bytes = touched * size * weights.down.values.itemsize + 4 * tokens * spec.hidden
+        self.operations = 2 * tokens * spec.top_k * size
+
+    def measure(self, forward: Forward) -> dict[str, float]:
+        y = torch.cat([forward(*batch)[-CHECKED_TOKENS:].clone() for batch in self._checked])
+        error = relative_error(y, self._reference)
+        if self.tokens > LARGE:
+            time.sleep(REST_SECONDS)
+        calls = [partial(forward, *batch) for batch in self.batches]
+        return {"us": median_us(calls, self.device), "error": error}
+
+
+def run(
+    shape: str, scheme: Scheme, counts: Sequence[int], skew: float, backends: Sequence[str]
+) -> Iterator[dict[str, Any]]:
+    """A row per token count. `peer` is the fastest of vLLM's `backends` for that count."""
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    spec = parse_shape(shape).spec(scheme)
+    torch.manual_seed(0)
+    weights = random_weights(spec, scheme.layout, device)
+    for matrix in (weights.gate, weights.up, weights.down):
+        if scheme.ue8m0 and scheme.layout is Layout.BLOCK and matrix.scales is not None:
+            matrix.scales.log2_().round_().exp2_()
+    cases = [Case(spec, weights, tokens, skew) for tokens in sorted(set(counts))]
+    peers: dict[int, dict[str, dict[str, float]]] = {case.tokens: {} for case in cases}
+    for backend in backends:
+        with vllm_layer(spec, weights, backend) as peer:
+            for case in reversed(cases):
+                peers[case.tokens][backend] = case.measure(peer)
+
+    store = open_store(spec, spec.intermediate, {scheme.layout: spec.experts}, device)
+    store.put(0, range(spec.experts), weights)
+    program, layer = store.program(0), torch.zeros(1, dtype=torch.int32, device=device)
+
+    def forward(hidden: Tensor, ids: Tensor, routing: Tensor) -> Tensor:
+        out = torch.empty_like(hidden)
+        program(layer, hidden, ids, routing, out)
+        return out
+
+    for case in cases:
+        result = case.measure(forward)
+        row = {"shape": shape, "format": scheme.format, "tokens": case.tokens, **result}
+        row["tflops"] = case.operations / result["us"] / 1e6
+        row["gb_per_s"] = case.bytes / result["us"] / 1e3
+        if device.type == "cuda":
+            from moeserve.bench.ceilings import measure_ceilings
+
+            ceilings = measure_ceilings(device)
+            floor = ceilings.floor_us(case.bytes, case.operations, scheme.fp8_activations)
+            row |= {"floor_us": floor, "over_floor": result["us"] / floor}
+        if backends:
+            backend, best = min(peers[case.tokens].items(), key=lambda item: item[1]["us"])
+            row |= {"peer": backend, "peer_us": best["us"], "peer_error": best["error"]}
+            row["speedup"] = best["us"] / result["us"]
+        yield row

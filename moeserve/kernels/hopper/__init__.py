@@ -1,0 +1,1 @@
+"""The grouped FP8 GEMM for Hopper, in Gluon."""
