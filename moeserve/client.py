@@ -80,7 +80,6 @@ class Client:
         self._stale, self._refresh_at = threading.Event(), 0.0
         self._routers = Routers(address, credentials, credentials.token)
         self._submitted = ThreadPoolExecutor(SUBMIT_THREADS, "moeserve-submit")
-        self._streams = threading.local()
         try:
             call = self._call(None)
             topology = _retrying(lambda call: self._describe(call.left("connecting")), call)
@@ -122,6 +121,7 @@ class Client:
         until `timeout` seconds have passed.
         """
         call = self._call(timeout)
+        call.spin = True
         return self._run(check(self.spec, layer, hidden, topk_ids, topk_weights, out), call)
 
     def submit(
@@ -165,7 +165,7 @@ class Client:
         if self._closed:
             raise InvalidRequest("the client is closed")
         seconds = self.timeout if timeout is None else timeout
-        if not isinstance(seconds, int | float) or not seconds > 0:
+        if not isinstance(seconds, (int, float)) or not seconds > 0:
             raise InvalidRequest(f"timeout is {seconds!r}; it must be a positive number of seconds")
         now = time.monotonic()
         if now > self._refresh_at:
@@ -191,9 +191,7 @@ class Client:
                 return run()
             # On the caller's stream, the copies would wait for the work that they should overlap.
             stream, ready = origin
-            side = vars(self._streams).setdefault(
-                str(stream.device), torch.cuda.Stream(stream.device)
-            )
+            side = torch.cuda.Stream(stream.device)
             side.wait_event(ready)
             with torch.cuda.stream(side):
                 result = run()

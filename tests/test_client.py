@@ -74,6 +74,25 @@ def test_views_gradients_and_16_bit_weights_give_the_same_result(model, client):
     assert torch.equal(y, expected)
 
 
+def test_one_row_of_a_wider_tensor_is_read_as_that_row(model, client):
+    batch = model.batch(1)
+    views = [
+        torch.cat([tensor, tensor], 1).repeat(3, 1)[1:2, tensor.shape[1] :] for tensor in batch
+    ]
+    assert torch.equal(client.forward(0, *views), client.forward(0, *batch))
+
+
+def test_an_interrupted_call_leaves_no_answer_behind_for_the_next(model, served, monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    with Client(served.address) as client:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr("moeserve.router.lane.Lane._collect", interrupt)
+            client.forward(1, *model.batch())
+        assert_right(model, client, layer=0)
+
+
 def test_a_result_lands_in_out_and_earlier_results_stay_intact(model, client):
     first = client.forward(0, *model.batch())
     kept, out = first.clone(), torch.full_like(first, torch.nan)
@@ -196,13 +215,14 @@ def test_closing_ends_running_calls_and_refuses_new_ones(model, route):
 
 
 def test_auto_falls_back_to_grpc_and_says_why(model, closed_port, caplog, monkeypatch):
-    with pool(model.folder, 2) as started:
+    with pool(model.folder, 6, copies=3) as started:
         describe = started.service.describe
 
         def with_an_unreachable_shard(request):
             reply = type(described := describe(request))()
             reply.CopyFrom(described)
-            reply.shards[1].address = closed_port
+            for shard in reply.shards[1:4]:  # all three copies of some experts
+                shard.address = closed_port
             return reply
 
         monkeypatch.setattr(started.service, "describe", with_an_unreachable_shard)

@@ -23,6 +23,7 @@ class Call:
     deadline: float  # on the monotonic clock
     caller: int = 0  # the frontend, for the shards' schedulers
     wanted: Callable[[], bool] | None = None  # False once nobody waits for the result
+    spin: bool = False  # its thread has nothing else to do, and may poll for a quick answer
 
     def left(self, doing: str) -> float:
         """The seconds that remain. Raises if there are none."""

@@ -8,7 +8,9 @@ from urllib.parse import unquote
 
 import grpc
 from google.protobuf.message import Message
+from grpc import ServicerContext as Context
 from grpc_health.v1 import health
+from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 from moeserve.errors import Error, Unauthenticated
 from moeserve.v1 import admin_pb2
@@ -21,8 +23,6 @@ if TYPE_CHECKING:
     from moeserve.router.service import RouterService
 
 EXPERTS, ADMIN = "moeserve.v1.Experts", "moeserve.v1.Admin"
-
-Context = grpc.ServicerContext
 
 
 def handlers(service: "RouterService") -> list[grpc.GenericRpcHandler]:
@@ -64,21 +64,25 @@ def handlers(service: "RouterService") -> list[grpc.GenericRpcHandler]:
 
 
 class Guard(grpc.ServerInterceptor):
-    """Checks the token on a call's metadata, so a stranger's message is never read."""
+    """Checks the token on a call's metadata, so that a stranger's message is never read."""
 
-    def __init__(self, authenticate: Callable[[Any], None]) -> None:
-        self._authenticate = authenticate
+    def __init__(self, service: "RouterService") -> None:
+        self._service = service
 
     def intercept_service(self, continuation: Any, details: grpc.HandlerCallDetails) -> Any:
         try:
-            if not details.method.startswith(f"/{health.SERVICE_NAME}/"):
-                self._authenticate(details.invocation_metadata)
+            self._service.authenticate(details.invocation_metadata)
         except Unauthenticated as error:
             message = str(error)
-            return grpc.stream_stream_rpc_method_handler(
-                lambda _, context: context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
-            )
-        return continuation(details)
+        else:
+            return continuation(details)
+
+        def answer(unread: object, context: Context) -> bytes:
+            if details.method != f"/{health.SERVICE_NAME}/Check":  # probes have no token
+                context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
+            return HealthCheckResponse(status=self._service.health).SerializeToString()
+
+        return grpc.stream_unary_rpc_method_handler(answer)
 
 
 def _unary(kind: type[Message], handle: Callable[[Any, Any], bytes]) -> grpc.RpcMethodHandler:

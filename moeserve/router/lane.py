@@ -18,6 +18,9 @@ GiveUp = Callable[[Target, float], bool]  # judges a shard that has been silent 
 
 _READ, _BOTH = select.POLLIN, select.POLLIN | select.POLLOUT
 _CHECK = 0.05  # seconds between looks at the deadline, at cancellation and for silence
+# A core that sleeps loses its caches, which can double the time of the Python that follows. So
+# where answers usually come within this many seconds, the caller polls for them instead.
+_SPIN = 0.001
 
 
 class Lane:
@@ -25,6 +28,7 @@ class Lane:
         self._dialer, self._frozen_after, self._window_bytes = dialer, frozen_after, window_bytes
         self._links: dict[Target, Link] = {}
         self._host, self._pinned = Buffer(pinned=False), Buffer(pinned=True)
+        self._usual_wait = 2 * _SPIN  # seconds
         self.routes: Routes | None = None  # that the links were last checked against
 
     def keep(self, routes: Routes | None) -> None:
@@ -52,7 +56,10 @@ class Lane:
     def run(
         self, batch: Batch, dispatch: Dispatch, fp8: bool, call: Call, give_up: GiveUp
     ) -> Failures:
-        """Fill the batch's result, unless a shard fails. `fp8` allows FP8 on the wire."""
+        """Fill the batch's result, unless a shard fails. `fp8` allows FP8 on the wire.
+
+        If this raises, answers may still be on their way: the lane must not be used again.
+        """
         payload: Payload
         if batch.hidden.is_cpu:
             payload = HostPayload(batch, dispatch, self._host)
@@ -69,18 +76,14 @@ class Lane:
         """One shard's failure does not cut the others short, so that their links stay usable."""
         failures: Failures = {}
         links = self._links
-        try:
-            for target, start, stop, ids, weights in dispatch.parts:
-                scales, rows = payload.outgoing(start, stop)
-                routing = weights.tobytes() + scales + ids.tobytes()
-                try:
-                    links[target].send(layer, call.caller, stop - start, routing, rows, payload.fp8)
-                except OSError as error:
-                    self._fail(links[target], error, failures)
-            landing = payload.prepare()
-        except BaseException:
-            self.keep(None)
-            raise
+        for target, start, stop, ids, weights in dispatch.parts:
+            scales, rows = payload.outgoing(start, stop)
+            routing = weights.tobytes() + scales + ids.tobytes()
+            try:
+                links[target].send(layer, call.caller, stop - start, routing, rows, payload.fp8)
+            except OSError as error:
+                self._fail(links[target], error, failures)
+        landing = payload.prepare()
         expected = {
             links[target]: landing[start:stop]
             for target, start, stop, _, _ in dispatch.parts
@@ -94,40 +97,38 @@ class Lane:
         """Finish sending, and land each link's answer in its array."""
         poll, now = select.poll(), monotonic()
         waiting = {link.connection.fd: link for link in expected}
-        check_at = min(now + _CHECK, call.deadline)
-        try:
-            for fd, link in waiting.items():
-                link.expect(expected[link], now)
-                poll.register(fd, _BOTH if link.unsent else _READ)
-            while waiting:
-                polled = now
-                events = self._wait(poll, max(check_at - now, 0))
-                now = monotonic()
-                for fd, _ in events:
-                    link = waiting[fd]
-                    sending = bool(link.unsent)
-                    try:
-                        if not link.advance(now):
-                            if sending and not link.unsent:
-                                poll.modify(fd, _READ)
-                            continue
-                    except (OSError, Error) as error:
-                        self._fail(link, error, failures)
-                    del waiting[fd]
-                    poll.unregister(fd)
-                if waiting and now >= check_at:
-                    names = ", ".join(name_of(link.target) for link in waiting.values())
-                    check_at = now + min(_CHECK, call.left(f"waiting for {names}"))
-                    for fd, link in list(waiting.items()):
-                        # Up to the poll's start only: a pause of this process is not the shard's.
-                        silent = polled - link.heard
-                        if silent > self._frozen_after and give_up(link.target, silent):
-                            del waiting[fd]
-                            poll.unregister(fd)
-                            self._fail(link, TimeoutError(f"silent for {silent:.1f} s"), failures)
-        finally:
-            for link in waiting.values():  # closing is what tells a shard to drop the work
-                self._fail(link, ConnectionAbortedError(), {})
+        check_at, began = min(now + _CHECK, call.deadline), now
+        spin_until = now + _SPIN if call.spin and self._usual_wait < _SPIN else 0
+        for fd, link in waiting.items():
+            link.expect(expected[link], now)
+            poll.register(fd, _BOTH if link.unsent else _READ)
+        while waiting:
+            polled = now
+            events = self._wait(poll, 0 if now < spin_until else max(check_at - now, 0))
+            now = monotonic()
+            for fd, _ in events:
+                link = waiting[fd]
+                sending = bool(link.unsent)
+                try:
+                    if not link.advance(now):
+                        if sending and not link.unsent:
+                            poll.modify(fd, _READ)
+                        continue
+                except (OSError, Error) as error:
+                    self._fail(link, error, failures)
+                del waiting[fd]
+                poll.unregister(fd)
+            if waiting and now >= check_at:
+                names = ", ".join(name_of(link.target) for link in waiting.values())
+                check_at = now + min(_CHECK, call.left(f"waiting for {names}"))
+                for fd, link in list(waiting.items()):
+                    # Up to the poll's start only: a pause of this process is not the shard's.
+                    silent = polled - link.heard
+                    if silent > self._frozen_after and give_up(link.target, silent):
+                        del waiting[fd]
+                        poll.unregister(fd)
+                        self._fail(link, TimeoutError(f"silent for {silent:.1f} s"), failures)
+        self._usual_wait += (min(now - began, 2 * _SPIN) - self._usual_wait) / 4
         return failures
 
     def _wait(self, poll: "select.poll", seconds: float) -> list[tuple[int, int]]:

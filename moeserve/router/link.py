@@ -21,6 +21,7 @@ from moeserve.wire.window import offered
 
 Rows = np.ndarray | int  # `[tokens, bytes]`, or their address for NIXL
 _NOTHING = memoryview(b"")
+_LARGE_COPY = 256 << 10
 
 
 class Link:
@@ -51,7 +52,7 @@ class Link:
         else:
             data = rows.data.cast("B")
             if len(data) << fp8 <= len(self.window):  # the result must fit too
-                self.window[: len(data)] = data
+                _copy(self.window[: len(data)], data)
                 self._shared, data = True, _NOTHING
         head = forward_head(size + len(data), layer, tokens, fp8, caller, address, self._shared)
         self.unsent = [memoryview(head + routing), data]
@@ -98,7 +99,7 @@ class Link:
         if self._head.obj == self._expected and not self.unsent:
             self._wanted, self._kind = self._result, KIND_OK
             if self._shared:
-                self._result[:] = self.window[: len(self._result)]
+                _copy(self._result, self.window[: len(self._result)])
                 self._wanted = _NOTHING
             return
         header = _header(self._head.tobytes())
@@ -163,6 +164,13 @@ class Dialer:
 
 def name_of(target: Target) -> str:
     return f"shard {target.shard} at {target.address}"
+
+
+def _copy(into: memoryview, data: memoryview) -> None:
+    if len(data) < _LARGE_COPY:
+        into[:] = data
+    else:  # numpy lets other chunks' threads run meanwhile
+        np.copyto(np.asarray(into), np.asarray(data))
 
 
 def _is_about_certificates(error: ssl.SSLError) -> bool:

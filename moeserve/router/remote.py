@@ -4,6 +4,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from time import monotonic, sleep
 from typing import Any, TypeVar
 
@@ -86,6 +87,12 @@ class _Stream:
         self.responses.cancel()
 
 
+def _close_all(streams: deque[_Stream]) -> None:
+    with suppress(IndexError):
+        while True:
+            streams.pop().close()
+
+
 class Relay:
     """The gRPC route. Each call borrows an open stream."""
 
@@ -109,8 +116,7 @@ class Relay:
         self._active.set()
         self._chunker.close()
         for streams in self._idle:
-            while streams:
-                streams.pop().close()
+            _close_all(streams)
 
     def _run_chunk(self, batch: Batch, call: Call) -> None:
         request = pb.ForwardRequest(
@@ -161,6 +167,8 @@ class Relay:
         except grpc.RpcError as failure:
             if failure.code() is grpc.StatusCode.CANCELLED:
                 call.left(doing)
+            if type(error_of(failure, "")) is Unavailable:
+                _close_all(idle)  # they may lead to the same lost router, and would fail one by one
             raise
         finally:
             del self._in_use[stream]

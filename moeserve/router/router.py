@@ -4,6 +4,7 @@ import itertools
 import sys
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from time import monotonic, time
 
@@ -92,14 +93,12 @@ class Router:
 
     def connect(self, timeout: float) -> Failures:
         """Open a connection to every serving shard. Returns what went wrong, by shard."""
-        lane = self._new_lane()
-        failures: Failures = {}
-        for target in self.routes.targets:
-            if error := lane.connect(target, timeout):
-                failures[target] = error
-                self._roster.suspect(target, error)
-                if len(failures) == 2:  # a firewall would otherwise cost a timeout for each shard
-                    break
+        lane, targets = self._new_lane(), self.routes.targets
+        with ThreadPoolExecutor(32) as threads:  # a firewall costs a timeout for each shard
+            errors = threads.map(partial(lane.connect, timeout=timeout), targets)
+            failures = {t: error for t, error in zip(targets, errors, strict=True) if error}
+        for target, error in failures.items():
+            self._roster.suspect(target, error)
         self._lanes.append(lane)
         return failures
 
@@ -155,13 +154,16 @@ class Router:
             if lane.routes is not routes:
                 lane.keep(routes)
             fp8 = routes.topology.spec.layers[batch.layer].fp8_activations
-            return lane.connect_all(dispatch, call) or lane.run(
+            failures = lane.connect_all(dispatch, call) or lane.run(
                 batch, dispatch, fp8, call, partial(self._give_up, batch)
             )
-        finally:
-            self._lanes.append(lane)
-            if self._closed:
-                self._prune()
+        except BaseException:
+            lane.keep(None)  # closing is what tells the shards to drop the work
+            raise
+        self._lanes.append(lane)
+        if self._closed:
+            self._prune()
+        return failures
 
     def _new_lane(self) -> Lane:
         if self._nixl:

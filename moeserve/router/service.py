@@ -72,7 +72,7 @@ class RouterService:
         self._server = grpc.server(
             self._threads,
             handlers=handlers(self),
-            interceptors=[Guard(self.authenticate)],
+            interceptors=[Guard(self)],
             options=[*SERVER_OPTIONS, ("grpc.so_reuseport", int(reuse_port))],
             maximum_concurrent_rpcs=MAX_CALLS,
         )
@@ -98,6 +98,10 @@ class RouterService:
     @property
     def ready(self) -> bool:
         return self._router is not None and not self._uncovered and not self._draining
+
+    @property
+    def health(self) -> Any:
+        return _Health.SERVING if self.ready else _Health.NOT_SERVING
 
     @property
     def router(self) -> Router:
@@ -240,7 +244,7 @@ class RouterService:
 
     def _announce(self) -> None:
         for name in ("", EXPERTS):
-            self._health.set(name, _Health.SERVING if self.ready else _Health.NOT_SERVING)
+            self._health.set(name, self.health)
 
     def _export(self) -> None:
         metrics = self.metrics

@@ -51,10 +51,11 @@ class Scheduler:
         self._bulk_is_next = False
         self._next_sweep = 0.0
         self.queued = 0
-        self.wake_at = inf  # after `take` returned nothing: when to ask again at the latest
+        self.wake_at = inf  # until then, `take` has nothing to give
 
     def add(self, request: Request) -> None:
         self.queued += 1
+        self.wake_at = 0.0
         if request.tokens >= BULK_TOKENS:
             self._bulk.append(request)
             return
@@ -75,6 +76,7 @@ class Scheduler:
     def cancel(self, request: Request) -> None:
         """Forget a request that is still queued."""
         self.queued -= 1
+        self.wake_at = 0.0 if self.queued else inf
         if request.tokens >= BULK_TOKENS:
             self._bulk.remove(request)
             return
@@ -96,7 +98,9 @@ class Scheduler:
         self._bulk_is_next = bool(batch)
         if not batch and self._bulk:
             batch = self._take_bulk(now)
-        self.queued -= len(batch)
+        if batch:
+            self.queued -= len(batch)
+            self.wake_at = 0.0 if self.queued else inf
         return batch
 
     def finished(self, batch: list[Request], started: float, now: float) -> None:

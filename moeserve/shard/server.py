@@ -34,6 +34,7 @@ from moeserve.wire.window import Window
 log = logging.getLogger(__name__)
 
 _SPIN = 0.001  # seconds; a sleep cannot be shorter
+_RECORD_EVERY = 32  # passes; metrics are recorded sooner whenever there is nothing else to do
 _GPU_SUSPECT = 0.3  # a pass that takes this long on a GPU hangs: let callers fail over
 
 
@@ -132,8 +133,10 @@ class Server:
             self._selector.close()
 
     def _step(self, listener: socket.socket) -> None:
-        bulk = None
-        for key, _ in self._selector.select(self._timeout()):
+        bulk, ready = None, self._selector.select(self._timeout())
+        if len(self._unrecorded) > (_RECORD_EVERY if ready or self._replies else 0):
+            self._record()
+        for key, _ in ready:
             session = key.data
             if session is None:
                 if key.fileobj is listener:
@@ -157,17 +160,15 @@ class Server:
         if bulk and not self._replies:
             self._resume(bulk)
             self._turn()
-        if self._unrecorded and not self._replies:
-            self._record()
         if self.busy and (now := monotonic()) >= self._next_tick:
             self._tick(now)
 
     def _timeout(self) -> float | None:
-        if self._replies or (self._running and self._executor.polled):
+        if self._replies or self._unrecorded or (self._running and self._executor.polled):
             return 0
         now = monotonic()
         wake_at = min(self._next_tick if self.busy else inf, self._stop_at)
-        if self.scheduler.queued and not self._running:
+        if not self._running:
             wake_at = min(wake_at, self.scheduler.wake_at)
         if now < self._awake_until or wake_at - now < _SPIN:
             return 0
@@ -194,7 +195,7 @@ class Server:
         while self._calls:
             function, future = self._calls.popleft()
             future.set_result(function())
-        if self.scheduler.queued and (batch := self.scheduler.take(now := monotonic())):
+        if (now := monotonic()) >= self.scheduler.wake_at and (batch := self.scheduler.take(now)):
             self._running, self._launched = batch, now
             self._executor.launch(batch)
 

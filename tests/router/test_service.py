@@ -158,7 +158,7 @@ def test_a_large_message_works_and_one_past_the_limit_is_refused_with_both_sizes
     assert relative_error(y, model.reference(0, *batch)) < 0.06
 
 
-def test_a_starting_pool_is_live_but_not_ready_and_the_client_waits_for_it(model):
+def test_a_starting_pool_is_not_ready_and_the_client_waits_for_it(model):
     with pool(model.folder, 2) as started:
         late = started.endpoints.pop(1)
         service = started.start_router(metrics_port=0)

@@ -59,7 +59,8 @@ def test_either_token_is_accepted_and_no_other(model, route, caplog, monkeypatch
             assert "secre" not in str(caught.value)
             assert isinstance(refusal_by_shard(started, Credentials(token)), Unauthenticated)
         with open_channel(started.address, Credentials()) as channel:
-            health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+            reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+            assert reply.status == reply.SERVING
     assert "secret" not in caplog.text + repr(TOKENS)
 
 

@@ -1,5 +1,6 @@
 """The measurements. Each yields rows of plain numbers; times are in µs."""
 
+import os
 import subprocess
 import time
 from collections.abc import Iterable, Iterator
@@ -14,7 +15,13 @@ import numpy as np
 
 from moeserve.bench.service import floors
 from moeserve.bench.service.frontend import Frontend, Transport
-from moeserve.bench.service.pool import EchoShard, ProcessPool, RandomSource, even_placement
+from moeserve.bench.service.pool import (
+    AwakeEchoShard,
+    EchoShard,
+    ProcessPool,
+    RandomSource,
+    even_placement,
+)
 from moeserve.bench.service.worker import Worker
 from moeserve.bench.shapes import Shape
 from moeserve.errors import InvalidRequest
@@ -146,8 +153,9 @@ def _wire_us(
     seconds: float,
 ) -> list[float]:
     placement = even_placement(spec, shards)
+    kind = AwakeEchoShard if shards < (os.cpu_count() or 1) else EchoShard
     with (
-        ProcessPool(RandomSource(spec), placement, "cpu", credentials, EchoShard) as pool,
+        ProcessPool(RandomSource(spec), placement, "cpu", credentials, kind) as pool,
         Worker() as caller,
     ):
         frontends = [Frontend(pool.address, credentials, *call) for call in calls]

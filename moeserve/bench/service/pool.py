@@ -50,7 +50,10 @@ def _weights(shape: Shape, scheme: Scheme, device: torch.device) -> ExpertWeight
 class _Echo:
     """An executor that is done at once, so that the rows go back as they came."""
 
-    polled, awake, threads = True, 0.0, 1
+    polled, threads = True, 1
+
+    def __init__(self, awake: float) -> None:
+        self.awake = awake
 
     def is_warm(self, layers: Iterable[int]) -> bool:
         return True
@@ -72,10 +75,18 @@ class _Echo:
 class EchoShard(Shard):
     """The real server without weights or arithmetic, for timing the wire alone."""
 
+    awake = 0.0
+
     def _open_executor(self, spec: ModelSpec) -> Executor:
-        return _Echo()
+        return _Echo(self.awake)
 
     def _load(self, experts: Mapping[int, Sequence[int]], progress: Progress | None) -> None: ...
+
+
+class AwakeEchoShard(EchoShard):
+    """Polls between requests as a GPU shard does, which takes a core."""
+
+    awake = 0.001
 
 
 def even_placement(spec: ModelSpec, shards: int, tp: int = 1, copies: int = 1) -> Placement:
