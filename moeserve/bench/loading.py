@@ -57,16 +57,16 @@ class Share:
 
 
 def write_checkpoint(folder: Path, shape: Shape, layers: int, format: Format) -> None:
-    """Random experts, a tensor per projection and a file per layer."""
+    """Copies of one random expert, with a tensor per projection and a file per layer."""
     hidden, inner = shape.hidden, shape.intermediate
     sizes = (inner, hidden), (inner, hidden), (hidden, inner)
     tensors = {}
     for name, size in zip(FAMILIES[_FAMILY].projections, sizes, strict=True):
-        matrices = random_matrix(LAYOUTS[format], shape.experts, *size, "cpu")
+        matrix = random_matrix(LAYOUTS[format], 1, *size, "cpu")[0]
         for expert in range(shape.experts):
-            tensors[f"{expert}.{name}.weight"] = matrices.values[expert]
-            if matrices.scales is not None:
-                tensors[f"{expert}.{name}.weight_scale_inv"] = matrices.scales[expert]
+            tensors[f"{expert}.{name}.weight"] = matrix.values.clone()
+            if matrix.scales is not None:
+                tensors[f"{expert}.{name}.weight_scale_inv"] = matrix.scales.clone()
     weight_map: dict[str, str] = {}
     for layer in range(layers):
         named = {f"model.layers.{layer}.mlp.experts.{key}": each for key, each in tensors.items()}
