@@ -24,6 +24,7 @@ ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
+    "VLLM_MLA_DISABLE": "1",  # latent attention needs kernels of its own
 }
 OPTIONS = {
     "dtype": "bfloat16",
@@ -41,7 +42,6 @@ CPU_ENVIRONMENT = ENVIRONMENT | {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_CPU_SIM_MULTI_NUMA": "0",  # set at all, it lets ranks share a NUMA node
     "OMP_NUM_THREADS": "1",
-    "VLLM_MLA_DISABLE": "1",  # latent attention has CPU operations of its own
 }
 CPU_OPTIONS = OPTIONS | {
     "enforce_eager": True,

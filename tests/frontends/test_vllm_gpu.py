@@ -1,6 +1,6 @@
 """vLLM on a GPU, with and without the pool. It needs vLLM in this environment."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 
 import pytest
@@ -14,6 +14,7 @@ from tests.pools import pool
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
+FAMILIES = ["qwen3_moe", "deepseek_v3"]  # the second has a shared expert and a scaling factor
 MODES = {
     "eager": {"enforce_eager": True},
     "graphs": {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}},
@@ -24,45 +25,46 @@ PROMPTS, TOKENS = 7, 12  # graphs pad seven rows to eight
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """All the engines start side by side. The model has a shared expert and a scaling factor."""
+    """Pools by family; engines and their answers by family and mode. All start side by side."""
     pytest.importorskip("vllm")
     logs = tmp_path_factory.mktemp("logs")
-    with ThreadPoolExecutor() as threads, ExitStack() as stack:
-        engines = {
-            mode: stack.enter_context(Engine(logs / mode, mode in MODES and "later", gpu=True))
-            for mode in ["stock", *MODES]
-        }
-        folder = miniatures.write(logs / "model", "glm4_moe", routed_scaling_factor=2.5)
-
-        def run(mode, environment):
-            engines[mode].load(folder, environment, **MODES.get(mode, MODES["graphs"]))
-            return engines[mode].generate(PROMPTS, TOKENS)
-
-        answers = {"stock": threads.submit(run, "stock", {})}
-        service = stack.enter_context(pool(Checkpoint.open(folder, quant="bf16"), shards=1))
-        environment = {"MOESERVE_ADDRESS": service.address, "MOESERVE_TIMEOUT": "5"}
-        answers |= {mode: threads.submit(run, mode, environment) for mode in MODES}
-        yield service, engines, answers
+    with ThreadPoolExecutor(16) as threads, ExitStack() as stack:
+        pools, engines, answers = {}, {}, {}
+        for family in FAMILIES:
+            folder = miniatures.write(logs / family, family)
+            pools[family] = stack.enter_context(pool(Checkpoint.open(folder, quant="bf16"), 1))
+            for mode, options in [("stock", MODES["graphs"]), *MODES.items()]:
+                address = None if mode == "stock" else pools[family].address
+                engine = Engine(logs / f"{family}-{mode}", address, gpu=True, MOESERVE_TIMEOUT="8")
+                engines[family, mode] = stack.enter_context(engine)
+                answers[family, mode] = threads.submit(run, engine, folder, options)
+        yield pools, engines, answers
 
 
+def run(engine, folder, options):
+    engine.load(folder, **options)
+    return engine.generate(PROMPTS, TOKENS)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("mode", MODES)
-def test_log_probabilities_agree_with_stock_vllm(runs, mode):
-    pairs = []
-    for ours, theirs in zip(runs[2][mode].result(), runs[2]["stock"].result(), strict=True):
+def test_log_probabilities_agree_with_stock_vllm(runs, family, mode):
+    pairs, answers = [], (runs[2][family, each].result() for each in (mode, "stock"))
+    for ours, theirs in zip(*answers, strict=True):
         # Once the two choose different tokens, their later steps have different inputs.
         steps = [step for step in range(TOKENS) if ours[0][:step] == theirs[0][:step]]
         pairs += [(ours[1][step], theirs[1][step]) for step in steps]
     error = typical_error(*torch.tensor(pairs).unbind(1))
-    print(f"{mode}: error {error:.4f} over {len(pairs)} steps")
+    print(f"{family} {mode}: error {error:.4f} over {len(pairs)} steps")
     assert len(pairs) > 3 * PROMPTS
     assert error < SAME
 
 
 def test_a_lasting_outage_ends_in_an_error_that_names_the_shard(runs):
-    service, engines, answers = runs
-    for answer in answers.values():
-        answer.exception()
-    service.shards[0].stop(0)
+    pools, engines, answers = runs
+    wait(answers.values())
+    pools["qwen3_moe"].shards[0].stop(0)
+    engine = engines["qwen3_moe", "graphs"]
     with pytest.raises((EngineError, EOFError)):
-        engines["graphs"].generate()
-    assert "shard 0" in engines["graphs"].log.read_text()
+        engine.generate()
+    assert "shard 0" in engine.log.read_text()
