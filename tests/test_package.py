@@ -64,11 +64,20 @@ class Installation:
 
 
 @pytest.fixture(scope="module")
-def sources(tmp_path_factory):
+def commit():
+    return run("git", "rev-parse", "HEAD", cwd=ROOT).strip()
+
+
+@pytest.fixture(scope="module")
+def sources(commit, tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
     run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, ROOT)
     (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
-    return {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": f"git+file://localhost{ROOT}"}
+    return {
+        "wheel": wheel.as_uri(),
+        "sdist": sdist.as_uri(),
+        "git": f"git+file://localhost{ROOT}@{commit}",
+    }
 
 
 @pytest.fixture(scope="module")
@@ -84,9 +93,11 @@ def expected_text(model):
 
 
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
-def test_it_installs_whole_and_generates_text(kind, sources, model, expected_text, tmp_path):
+def test_it_installs_whole_and_generates_text(
+    kind, commit, sources, model, expected_text, tmp_path
+):
     installed = Installation(tmp_path, sources[kind], "server", "transformers")
-    tracked = run("git", "ls-tree", "-r", "--name-only", "HEAD", "moeserve", cwd=ROOT).split()
+    tracked = run("git", "ls-tree", "-r", "--name-only", commit, "moeserve", cwd=ROOT).split()
     assert {"moeserve/py.typed", "moeserve/v1/experts_pb2.pyi"} <= {*tracked}
     assert [name for name in tracked if not (installed.site / name).is_file()] == []
 

@@ -33,7 +33,7 @@ def measure(
         ways: dict[str, Callable[..., Tensor]] = {
             "direct": direct.forward,
             "router": routed.forward,
-            "handle": lambda *call: handle.forward.remote(*call).result(),
+            "handle": lambda *call: handle.forward.remote(*call).result(timeout_s=60),
         }
         if proxy:
             plaintext = Credentials(token=Credentials.from_env().token)

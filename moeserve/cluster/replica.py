@@ -69,6 +69,7 @@ class Replica:
             threading.Thread(target=self._remind, name="remind", daemon=True).start()
             await asyncio.to_thread(self._wait_until_ready)
             self._started = True
+            logger.info("Serving %s at %s", self._settings.model, self._router.service.address)
 
     async def forward(
         self,

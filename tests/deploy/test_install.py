@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import json
 import os
+import re
 import secrets
 import subprocess
 from collections import Counter
@@ -13,7 +14,7 @@ import trustme
 import yaml
 
 from moeserve.bench.chaos_faults import free_port
-from tests.deploy.chart import BIN, CHART, EXAMPLES, Refused, Release, run
+from tests.deploy.chart import BIN, CHART, EXAMPLES, ROOT, Refused, Release, run
 from tests.services import wait_for
 
 pytestmark = pytest.mark.slow
@@ -121,6 +122,17 @@ def test_install_upgrade_rollback_and_uninstall_keep_the_secrets_and_leave_nothi
     kube.helm("uninstall", "pool")
     kinds = "rayservice,secret,service,networkpolicy,pdb,statefulset,deployment"
     assert kube.get(kinds, "-l", "app.kubernetes.io/instance=pool")["items"] == []
+
+
+def test_the_helm_commands_in_the_docs_work_in_order(kube):
+    page = (ROOT / "docs/deployment.md").read_text()
+    commands = re.findall(r"^helm (\w+ pool\b.*?)(?:  +#.*)?$", page, re.M)
+    commands = [command for command in commands if not command.startswith("test")]
+    assert {command.split()[0] for command in commands} == {
+        *("install", "upgrade", "rollback", "uninstall")
+    }
+    for command in commands:
+        kube.helm(*command.replace("helm/moeserve", str(CHART)).split())
 
 
 def test_the_api_server_rejects_a_malformed_rayservice(kube):

@@ -211,9 +211,9 @@ def test_the_benchmark_gets_one_answer_by_every_way_in(pods):
     router, head = pods.hosts["router"], pods.hosts["head"]
     options = f"--ray-address={head.address}:6379 --proxy={router.address}:9000 --repeats=2 --json"
     command = ["moeserve", "bench", "ray-serve", pods.address, *options.split()]
-    # Inside the pod, as with `kubectl exec`: a Ray driver needs its node's sockets.
-    inside = ["nsenter", "--net", "--mount", "--target", pods.processes["router"].pid]
-    printed = run(*inside, *command, env=ray_environment(pods.folder) | pods.environment("router"))
+    # Inside the head pod, as with `kubectl exec`: a Ray driver needs its node's sockets.
+    inside = ["nsenter", "--net", "--mount", "--target", pods.processes["head"].pid]
+    printed = run(*inside, *command, env=ray_environment(pods.folder) | pods.environment("head"))
     results = [json.loads(line) for line in printed.splitlines()]
     assert [result["way"] for result in results] == ["direct", "router", "handle", "proxy"] * 2
     assert max(result["error"] for result in results) < 0.025
