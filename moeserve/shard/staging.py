@@ -86,6 +86,7 @@ class Staging:
     """Its tensors are allocated once, since graphs hold their addresses."""
 
     def __init__(self, spec: ModelSpec, arena: Tensor, device: torch.device):
+        assert len(arena) <= ALIGNMENT << 24, "the table has 24 bits for an offset"
         self._arena = arena
         self._base = arena.data_ptr()
         self._table = torch.zeros(

@@ -2,14 +2,18 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import psutil
 import pytest
 import torch
 
-from moeserve import Client
+from moeserve import Client, Unavailable
+from moeserve.bench.service.pool import ProcessPool
+from moeserve.checkpoint.source import Checkpoint
 from moeserve.kernels.reference import relative_error
 from tests import pools
-from tests.pools import pool
+from tests.pools import assert_right, eventually, pool, round_robin
 
 pytestmark = pytest.mark.gpu
 model = pools.model
@@ -81,3 +85,21 @@ def test_an_expert_moves_without_a_capture(model, served, client):
     served.assign(0, served.shards[0].experts())
     assert relative_error(client.forward(0, *batch), before) < 0.025
     assert len(served.shards[1]._executor._captured) == graphs
+
+
+def spoil_the_cuda_context():
+    with suppress(RuntimeError):
+        torch.zeros(1, device="cuda")[torch.tensor([9], device="cuda")].cpu()
+
+
+def test_a_cuda_error_ends_the_shards_process_instead_of_answering(model):
+    source = Checkpoint.open(model.folder)
+    with (
+        ProcessPool(source, round_robin(source.spec, 1), "cuda") as started,
+        Client(started.address) as client,
+    ):
+        assert_right(model, client)
+        started.shards[0].run(spoil_the_cuda_context)
+        with pytest.raises(Unavailable, match="shard 0"):
+            client.forward(0, *model.batch(), timeout=5)
+        eventually(lambda: not psutil.pid_exists(started.shards[0].pid))

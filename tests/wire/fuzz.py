@@ -7,7 +7,6 @@ left holding nothing.
 
 import socket
 import sys
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -94,9 +93,10 @@ def request_target():
 if __name__ == "__main__":
     torch.manual_seed(0)
     target, seeds = globals()[f"{sys.argv[1]}_target"]()
-    corpus = tempfile.mkdtemp(prefix="corpus-", dir=".")
+    corpus = Path(".tools/fuzz", sys.argv[1])  # kept, so that the next run goes on from it
+    corpus.mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(seeds):
-        Path(corpus, str(number)).write_bytes(seed)
+        (corpus / str(number)).write_bytes(seed)
     limits = ["-max_len=2048", "-malloc_limit_mb=64", "-rss_limit_mb=2048", "-timeout=30"]
-    atheris.Setup([sys.argv[0], corpus, *limits, *sys.argv[2:]], target)
+    atheris.Setup([sys.argv[0], str(corpus), *limits, *sys.argv[2:]], target)
     atheris.Fuzz()
