@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -13,10 +14,11 @@ import pytest
 
 import moeserve
 from moeserve.bench.chaos_faults import is_well
-from moeserve.bench.chaos_traffic import CONTRACT, Log, call_until, make_cases
+from moeserve.bench.chaos_traffic import Log, call_until, make_cases
 from moeserve.checkpoint.source import Checkpoint
 from moeserve.kernels.reference import relative_error
 
+CONTRACT = 0.06  # relative error with 8-bit activations
 # Outages are kept short unless this is set; then they last past Ray's own timeouts.
 LONG = bool(os.environ.get("MOESERVE_LONG_OUTAGES"))
 
@@ -55,10 +57,15 @@ def check_answers(address, model, **options):
             assert relative_error(answer, model.reference(layer, *batch)) < CONTRACT
 
 
+@cache
+def cases_for(folder):
+    return make_cases(folder, seed=0)
+
+
 @contextmanager
 def traffic(address, folder, **options):
     """A client on each route; no call may fail or be wrong. Yields a wait for more calls."""
-    cases, stop, logs = make_cases(folder, seed=0), threading.Event(), [Log(), Log()]
+    cases, stop, logs = cases_for(folder), threading.Event(), [Log(), Log()]
 
     def flows(calls=20):
         goals = [len(log.starts) + calls for log in logs]

@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import cycle
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,11 @@ from moeserve.client import Client
 from moeserve.errors import Error
 from moeserve.kernels.reference import exact_experts, relative_error
 
-CONTRACT = 0.06
-ROW_LIMIT = 0.15  # for one token, whose error varies more; a missing expert costs 0.3 or more
+# The error allowed in a reply and in each of its tokens, by whether activations are 8-bit. Their
+# contract, 0.06, is for a batch, and a few tokens can pass it by chance. A missing expert costs 0.3.
+_LIMITS = {False: (0.01, 0.025), True: (0.09, 0.15)}
 _LAYERS, _EXPERTS, _TOP_K, _SIZE = 2, 24, 2, 256
-_CASES = 128
+_CASES_PER_LAYER = 64
 _SKEW = 1.2  # Zipf's exponent
 
 
@@ -29,10 +30,12 @@ class Case:
     layer: int
     inputs: tuple[Tensor, Tensor, Tensor]
     exact: Tensor
+    limits: tuple[float, float]
 
     def accepts(self, answer: Tensor) -> bool:
-        rows = (answer.float() - self.exact).norm(dim=1) / self.exact.norm(dim=1)
-        return relative_error(answer, self.exact) <= CONTRACT and bool(rows.max() <= ROW_LIMIT)
+        tokens = (answer.float() - self.exact).norm(dim=1) / self.exact.norm(dim=1)
+        reply, token = self.limits
+        return relative_error(answer, self.exact) <= reply and bool(tokens.max() <= token)
 
 
 @dataclass
@@ -44,16 +47,18 @@ class Log:
 
 
 def write_model(folder: Path) -> None:
-    """Small random experts, each with its own scale, so that a mix-up shows in the result."""
-    generator = torch.Generator().manual_seed(0)
-    tensors = {
-        f"model.layers.{layer}.mlp.experts.{expert}.{name}_proj.weight": (
-            torch.randn(_SIZE, _SIZE, generator=generator) * (1 + expert / 200) / _SIZE**0.5
-        ).bfloat16()
-        for layer in range(_LAYERS)
-        for expert in range(_EXPERTS)
-        for name in ("gate", "up", "down")
-    }
+    """Small FP8 experts with scales of their own, so that a mix-up shows in the result.
+
+    They are weight-only: the noise of 8-bit activations would hide small faults in small replies.
+    """
+    generator, tensors = torch.Generator().manual_seed(0), {}
+    for layer, expert, name in product(range(_LAYERS), range(_EXPERTS), ("gate", "up", "down")):
+        module = f"model.layers.{layer}.mlp.experts.{expert}.{name}_proj"
+        values = torch.randn(_SIZE, _SIZE, generator=generator)
+        scales = (torch.rand(_SIZE, 1, generator=generator) + 0.5) / _SIZE**0.5
+        tensors[f"{module}.weight"] = values.to(torch.float8_e4m3fn)
+        tensors[f"{module}.weight_scale"] = scales
+    scheme = {"type": "float", "num_bits": 8, "symmetric": True, "strategy": "channel"}
     config = {
         "model_type": "qwen3_moe",
         "hidden_act": "silu",
@@ -62,27 +67,34 @@ def write_model(folder: Path) -> None:
         "num_experts": _EXPERTS,
         "num_experts_per_tok": _TOP_K,
         "num_hidden_layers": _LAYERS,
+        "quantization_config": {
+            "quant_method": "compressed-tensors",
+            "format": "float-quantized",
+            "config_groups": {"experts": {"targets": ["Linear"], "weights": scheme}},
+        },
     }
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
 
 
 def make_cases(folder: Path, seed: int, hottest: int = 0) -> list[Case]:
-    """Batches of 2 to 8 tokens with Zipf routing."""
+    """Batches of 2 to 8 tokens with Zipf routing, for one layer after another."""
     checkpoint = Checkpoint.open(folder)
     spec, generator = checkpoint.spec, torch.Generator().manual_seed(seed)
-    weights = {layer: checkpoint.read(layer, range(spec.experts)) for layer in spec.layers}
     popularity = (torch.arange(1, spec.experts + 1) ** -_SKEW).roll(hottest)
-    cases = []
-    for number, layer in zip(range(_CASES), cycle(spec.layers)):
-        tokens = 2 + number % 7
+    sizes = [2 + number % 7 for number in range(_CASES_PER_LAYER)]
+    tokens, by_layer = sum(sizes), []
+    for layer in spec.layers:
         inputs = (
             torch.randn(tokens, spec.hidden, generator=generator).bfloat16(),
             torch.multinomial(popularity.expand(tokens, -1), spec.top_k, generator=generator),
             torch.rand(tokens, spec.top_k, generator=generator) / 4 + 0.4,
         )
-        cases.append(Case(layer, inputs, exact_experts(spec, weights[layer], *inputs)))
-    return cases
+        exact = exact_experts(spec, checkpoint.read(layer, range(spec.experts)), *inputs)
+        limits = _LIMITS[spec.layers[layer].fp8_activations]
+        batches = zip(*(tensor.split(sizes) for tensor in (*inputs, exact)), strict=True)
+        by_layer.append([Case(layer, (x, ids, w), y, limits) for x, ids, w, y in batches])
+    return [case for turn in zip(*by_layer, strict=True) for case in turn]
 
 
 def call_until(

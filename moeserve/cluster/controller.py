@@ -65,7 +65,8 @@ class Controller:
         """The view as soon as it differs from `version`; None if it does not for a while."""
         if self._version() in (version, None):
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._fleet.changed.wait(), WATCH_S)
+                async with asyncio.timeout(WATCH_S):
+                    await self._fleet.changed.wait()
         return None if self._version() == version else self._fleet.view
 
     async def scale(self, shards: int) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import ray
@@ -109,9 +110,9 @@ class Member:
                         self.error = as_error(error)
                 self._lose(type(error).__name__)
             idle = self.settled or failed_at or self.down
-            waking = asyncio.ensure_future(self._wake.wait())
-            await asyncio.wait([waking], timeout=_IDLE_POLL_S if idle else _BUSY_POLL_S)
-            waking.cancel()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_IDLE_POLL_S if idle else _BUSY_POLL_S):
+                    await self._wake.wait()
 
     async def _create(self) -> None:
         settings = self.job.settings

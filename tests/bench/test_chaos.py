@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from moeserve.bench.chaos import summarize
 from moeserve.bench.chaos_faults import FAULTS
@@ -17,11 +18,11 @@ def test_the_check_of_a_reply_catches_one_missing_expert_of_one_token(tmp_path):
     weights = {n: checkpoint.read(n, range(checkpoint.spec.experts)) for n in (0, 1)}
     for case in make_cases(tmp_path, seed=0)[:14]:
         hidden, ids, topk_weights = case.inputs
-        ids = ids.clone()
-        ids[-1, 0] = -1
-        partial = exact_experts(checkpoint.spec, weights[case.layer], hidden, ids, topk_weights)
+        one = torch.full_like(ids, -1)
+        one[-1, 0] = ids[-1, 0]
+        lost = exact_experts(checkpoint.spec, weights[case.layer], hidden, one, topk_weights)
         assert case.accepts(case.exact.bfloat16())
-        assert not case.accepts(partial)
+        assert not case.accepts(case.exact - lost)
         assert not case.accepts(case.exact * float("nan"))
 
 

@@ -9,7 +9,6 @@ import pytest
 import ray
 
 import moeserve
-from moeserve.bench.chaos_traffic import make_cases
 from moeserve.checkpoint.source import Checkpoint
 from moeserve.client import AdminClient
 from moeserve.cluster.job import Job
@@ -18,7 +17,7 @@ from moeserve.cluster.service import Router, Service
 from moeserve.kernels.reference import relative_error
 from moeserve.spec.settings import Settings
 from moeserve.wire.credentials import Credentials
-from tests.services import GatedCheckpoint, running, traffic, wait_for, wait_until_well
+from tests.services import GatedCheckpoint, cases_for, running, traffic, wait_for, wait_until_well
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -63,7 +62,7 @@ def admin(service):
 def test_with_one_copy_calls_wait_for_a_lost_shards_replacement(
     service, admin, traffic_model, gates, how
 ):
-    victim, case = service.status()["shards"][1], make_cases(traffic_model, 0)[6]
+    victim, case = service.status()["shards"][1], cases_for(traffic_model)[12]
     with traffic(service.address, traffic_model), moeserve.Client(service.address) as hasty:
         (gates / "hold").touch()
         os.kill(victim["pid"], how)
@@ -107,7 +106,7 @@ def heat(client, service, case, shard):
 
 
 def test_replies_stay_the_same_through_20_moves(service, admin, traffic_model):
-    case = make_cases(traffic_model, 0)[5]
+    case = cases_for(traffic_model)[11]
     with traffic(service.address, traffic_model), moeserve.Client(service.address) as client:
         first = client.forward(case.layer, *case.inputs)
         for turn in range(20):
@@ -120,7 +119,7 @@ def test_replies_stay_the_same_through_20_moves(service, admin, traffic_model):
 
 
 def test_a_move_that_fails_halfway_changes_nothing(service, admin, traffic_model, gates):
-    before, case = (pids(service), placement(service)), make_cases(traffic_model, 0)[5]
+    before, case = (pids(service), placement(service)), cases_for(traffic_model)[11]
     (gates / "fail").touch()
     with traffic(service.address, traffic_model), moeserve.Client(service.address) as client:
         heat(client, service, case, 0)
