@@ -6,6 +6,8 @@ import socket
 from collections.abc import Callable
 from typing import TypeVar
 
+import psutil
+
 from moeserve.errors import InvalidRequest
 
 T = TypeVar("T")
@@ -32,8 +34,6 @@ def is_loopback(host: str) -> bool:
 
 def interface_address(name: str) -> str:
     """The address of a network interface such as `eth0`; IPv4 if it has one."""
-    import psutil  # of the server extra
-
     interfaces = psutil.net_if_addrs()
     for family in (socket.AF_INET, socket.AF_INET6):
         for entry in interfaces.get(name, ()):
