@@ -1,8 +1,10 @@
 """A trained model, with FP8 experts on Ray shards."""
 
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
@@ -54,3 +56,10 @@ def test_eval_finds_that_quality_holds(address, tmp_path):
     assert figures["perplexity"] == pytest.approx(figures["reference_perplexity"], rel=0.015)
     assert 0 < figures["kl"] < 0.015
     assert figures["reference_perplexity"] < 20
+
+
+def test_the_manuals_example_runs(address, capsys):
+    page = (Path(__file__).parents[2] / "docs/frontends.md").read_text()
+    [example] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(example.replace("127.0.0.1:50051", address), {})
+    assert "Paris" in capsys.readouterr().out
