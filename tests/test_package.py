@@ -56,7 +56,9 @@ class Installation:
         for entry in entries - {"..", "__pycache__"}:
             (self.site / entry).symlink_to(SITE / entry)
         wanted = f"moeserve[{','.join(extras)}] @ {source}"
-        self.run("python", "-m", "pip", "install", "--no-index", "--no-build-isolation", wanted)
+        # pip's cache would answer with the wheel of an older sdist that had the same path.
+        options = ["--no-index", "--no-build-isolation", "--no-cache-dir"]
+        self.run("python", "-m", "pip", "install", *options, wanted)
 
     def run(self, program, *arguments):
         environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
