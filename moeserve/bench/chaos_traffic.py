@@ -18,7 +18,7 @@ from moeserve.errors import Error
 from moeserve.kernels.reference import exact_experts, relative_error
 
 # The error allowed in a reply and in each of its tokens, by whether activations are 8-bit. Their
-# contract, 0.06, is for a batch, and a few tokens can pass it by chance. A missing expert costs 0.3.
+# contract, 0.06, is for a batch, and a few tokens can pass it by chance. A lost expert costs 0.3.
 _LIMITS = {False: (0.01, 0.025), True: (0.09, 0.15)}
 _LAYERS, _EXPERTS, _TOP_K, _SIZE = 2, 24, 2, 256
 _CASES_PER_LAYER = 64

@@ -33,6 +33,7 @@ _CONNECT_S = 10.0
 _PROMPT_S = 2.0
 _DEFAULT_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_worker_niceness": "0",  # at Ray's 15, any other busy process stalls the shards
     "RAY_gcs_rpc_server_reconnect_timeout_s": "86400",  # Ray's 60 s would end a healthy pool
 }
 

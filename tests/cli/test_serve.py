@@ -123,6 +123,7 @@ def test_a_service_is_on_loopback_can_be_managed_and_leaves_no_process_after_ctr
             assert (shard["node"], shard["device"], shard["state"]) == ("127.0.0.1", "cpu", "ready")
             assert shard["pid"] in {other.pid for other in started_by(model)}
             assert str(shard["pid"]) in table
+            assert psutil.Process(shard["pid"]).nice() == psutil.Process().nice()
 
         os.killpg(process.pid, signal.SIGINT)
         _, errors = process.communicate(timeout=120)
