@@ -63,6 +63,8 @@ template:
           - {name: RAY_OVERRIDE_LABELS, value: '{"moeserve/machine": "$(NODE_NAME)"}'}
           # Ray's default would end a healthy pool soon after its head.
           - {name: RAY_gcs_rpc_server_reconnect_timeout_s, value: {{ eq $role "head" | ternary "60" "3600" | quote }}}
+          # Ray would run shards and routers at a lower priority than its own agents.
+          - {name: RAY_worker_niceness, value: "0"}
           - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
           # Ray would otherwise report that reporting is off.
           - {name: RAY_USAGE_STATS_REPORT_URL, value: ""}
