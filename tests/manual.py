@@ -1,0 +1,14 @@
+"""The manual's pages, and the examples in them."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def run_example(page, number=0, address="", **names):
+    """Runs a page's Python block against the pool at `address`. Returns its variables."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    exec(blocks[number].replace("127.0.0.1:50051", address), names)
+    return names
