@@ -93,25 +93,28 @@ def test_a_new_controller_adopts_the_shards_while_traffic_goes_on(service, traff
     assert (pids(service), placement(service)) == before
 
 
-def heat(client, service, case, shard):
-    """Load two experts that only `shard` holds, and wait until the controller knows."""
-    shards, tokens = service.status()["shards"], 2048
+def heat(client, service, case):
+    """In each layer, load two experts that only one shard holds, until the controller knows."""
+
+    def counted():
+        return sum(shard["tokens"] for shard in service.status()["shards"])
+
+    before, tokens, (first, second) = counted(), 2048, placement(service).values()
     hidden, ids, weights = (tensor[:1].repeat(tokens, 1) for tensor in case.inputs)
-    for layer, held in shards[shard]["experts"].items():
-        alone = [expert for expert in held if expert not in shards[1 - shard]["experts"][layer]]
+    for layer in first:
+        these, those = set(first[layer]), set(second[layer])
+        alone = sorted(max(these - those, those - these, key=len))
         client.forward(int(layer), hidden, ids.copy_(ids.new_tensor(alone[:2])), weights)
-    wait_for(
-        lambda: service.status()["shards"][shard]["tokens"] >= shards[shard]["tokens"] + 2 * tokens
-    )
+    wait_for(lambda: counted() >= before + len(first) * tokens)
 
 
 def test_replies_stay_the_same_through_20_moves(service, admin, traffic_model):
     case = cases_for(traffic_model)[11]
     with traffic(service.address, traffic_model), moeserve.Client(service.address) as client:
         first = client.forward(case.layer, *case.inputs)
-        for turn in range(20):
+        for _ in range(20):
             before = placement(service)
-            heat(client, service, case, turn % 2)
+            heat(client, service, case)
             result = admin.rebalance()
             assert result["after"] < result["before"]
             assert placement(service) != before
@@ -122,7 +125,7 @@ def test_a_move_that_fails_halfway_changes_nothing(service, admin, traffic_model
     before, case = (pids(service), placement(service)), cases_for(traffic_model)[11]
     (gates / "fail").touch()
     with traffic(service.address, traffic_model), moeserve.Client(service.address) as client:
-        heat(client, service, case, 0)
+        heat(client, service, case)
         with pytest.raises(moeserve.Error, match=r"shard \d: the disk has gone"):
             admin.rebalance()
         with pytest.raises(moeserve.Error, match=r"shard \d: the disk has gone"):
