@@ -87,7 +87,7 @@ def traffic(address, folder, **options):
         flows()
     for caller, log in zip(callers, logs, strict=True):
         caller.result()
-        assert (log.wrong, log.failures) == (0, [])
+        assert (log.wrong, log.failures) == (0, []), f"{log.wrong} wrong; failed: {log.failures}"
 
 
 def wait_until_well(service, without=None):

@@ -145,6 +145,9 @@ class Controller:
                     pass
                 elif fleet.asked != settings.shards:
                     await self._resize_to_settings()
+                elif fleet.strayed:
+                    async with self._changing("separating copies"):
+                        await fleet.separate()
                 elif time.monotonic() - balanced > (settings.rebalance_every or float("inf")):
                     balanced = time.monotonic()
                     await self.rebalance()

@@ -61,6 +61,15 @@ class Fleet:
         """Those of the placement, on the machines where their shards run now."""
         return [self._site(plan.shard) for plan in self.placement.shards]
 
+    @property
+    def strayed(self) -> bool:
+        """All shards serve, and one has restarted on another machine, maybe beside its copies."""
+        return (
+            self.job.settings.copies > 1
+            and all(member.address for member in self.members.values())
+            and any(site != self._sites[site.shard] for site in self.sites)
+        )
+
     async def adopt(self) -> None:
         """Take over the shards that an earlier controller left."""
         namespace = self.job.namespace
@@ -120,6 +129,13 @@ class Fleet:
             for counts in self.load.values():
                 counts[:] = 0
         return {"moved": moved, "before": before, "after": after}
+
+    async def separate(self) -> None:
+        """Move copies that share a machine apart, and nothing else."""
+        sites, copies = self.sites, self.job.settings.copies
+        target = await asyncio.to_thread(rebalance, self.spec, sites, copies, self.placement, {})
+        await self._move(target)
+        self._sites |= {site.shard: site for site in sites}
 
     async def disband(self) -> None:
         await asyncio.gather(*(member.remove() for member in self.members.values()))

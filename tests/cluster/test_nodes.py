@@ -56,6 +56,17 @@ def machines_per_expert(status):
     return {len(found) for found in machines.values()}
 
 
+def wait_until_copies_are_apart(admin):
+    """Ray restarts a shard on any node, so the controller may have copies to move."""
+
+    def apart():
+        status = wait_until_well(admin)
+        nodes = {shard["node"] for shard in status["shards"]}
+        return machines_per_expert(status) == {min(2, len(nodes))} and status
+
+    return wait_for(apart)
+
+
 def test_shards_spread_over_the_nodes_and_copies_over_machines(nodes, admin):
     status = admin.status()
     assert {shard["node"] for shard in status["shards"]} == {h.address for h in nodes.workers}
@@ -86,7 +97,7 @@ def test_the_head_returns_with_no_reload_and_then_replaces_a_shard(nodes, admin,
 
 
 def test_a_shard_whose_node_is_cut_off_restarts_on_another(nodes, admin, flows, traffic_model):
-    before = admin.status()
+    before = wait_until_copies_are_apart(admin)
     shards = before["shards"]
     lost = next(h for h in nodes.workers[1:] if h.address in {s["node"] for s in shards})
     stranded = nodes.serve(lost, traffic_model)
@@ -96,8 +107,6 @@ def test_a_shard_whose_node_is_cut_off_restarts_on_another(nodes, admin, flows, 
         wait_until_well(admin)
     assert stranded.wait(120) == 1
     assert "error: Ray has lost the node" in nodes.log(lost)
-    admin.rebalance()
-    status = admin.status()
+    status = wait_until_copies_are_apart(admin)
     assert status["controller"] == before["controller"]
     assert {s["pid"] for s in shards if s["node"] != lost.address} < set(pids(status))
-    assert machines_per_expert(status) == {min(2, len({s["node"] for s in status["shards"]}))}
