@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import repeat
 from typing import NamedTuple
 
 import torch
@@ -43,16 +41,14 @@ def read_experts(
     hidden, device = range(stored.hidden), target.device
     # An expert's output is the sum over its slices, so only one of them may add this.
     down_bias = down.read_bias(hidden, device) if rows.start == 0 else None
-    windows = (gate, up, down), (rows, rows, hidden), (hidden, hidden, rows)
-    if _ready_as_stored(gate, target.format):
-        # The disk works on the next projection while this one is copied to the device.
-        with ThreadPoolExecutor(1) as pool:
-            on_host = pool.map(Projection.read, *windows, repeat(torch.device("cpu")))
-            matrices = [matrix.to(device) for matrix in on_host]
-    else:
-        matrices = list(map(_converted, *windows, repeat(target)))
-    biases = gate.read_bias(rows, device), up.read_bias(rows, device), down_bias
-    return ExpertWeights(matrices[0], matrices[1], matrices[2], *biases)
+    return ExpertWeights(
+        _read(gate, rows, hidden, target),
+        _read(up, rows, hidden, target),
+        _read(down, hidden, rows, target),
+        gate.read_bias(rows, device),
+        up.read_bias(rows, device),
+        down_bias,
+    )
 
 
 def read_linear(index: TensorIndex, module: str, format: Format, device: torch.device) -> Matrix:
@@ -116,20 +112,18 @@ def _locate(
     )
 
 
-def _ready_as_stored(projection: Projection, format: Format) -> bool:
-    final = projection.values.first.dtype in ("F8_E4M3", "BF16")
-    return final and format is projection.format and not projection.transposed
-
-
-def _converted(projection: Projection, rows: range, columns: range, target: Target) -> Matrix:
-    """A few experts at a time, to bound the temporaries."""
-    device = target.device
+def _read(projection: Projection, rows: range, columns: range, target: Target) -> Matrix:
+    """Whatever needs converting goes a few experts at a time, to bound the temporaries."""
+    as_stored, device = target.format is projection.format, target.device
+    final = projection.values.first.dtype in ("F8_E4M3", "BF16") and not projection.transposed
+    if as_stored and final:
+        return projection.read(rows, columns, device)
     count = len(projection.values.entries)
     batch = max(1, _BATCH_ELEMENTS[device.type] // math.prod(projection.shape))
     for start in range(0, count, batch):
         experts = slice(start, start + batch)
         part = projection.part(experts)
-        if target.format is projection.format:
+        if as_stored:
             matrix = part.read(rows, columns, device)
         else:
             matrix = _quantized(part, rows, columns, target)
