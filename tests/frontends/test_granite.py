@@ -1,10 +1,8 @@
 """A trained model, with FP8 experts on Ray shards."""
 
 import json
-import re
 import subprocess
 import sys
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
@@ -14,6 +12,7 @@ import moeserve
 from moeserve.frontends.transformers import load_model
 from tests.frontends.engines import Server
 from tests.frontends.logits import GRANITE, logits_of
+from tests.manual import run_example
 
 pytestmark = pytest.mark.slow
 
@@ -59,7 +58,5 @@ def test_eval_finds_that_quality_holds(address, tmp_path):
 
 
 def test_the_manuals_example_runs(address, capsys):
-    page = (Path(__file__).parents[2] / "docs/frontends.md").read_text()
-    [example] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    exec(example.replace("127.0.0.1:50051", address), {})
+    run_example("docs/frontends.md", 0, address)
     assert "Paris" in capsys.readouterr().out
