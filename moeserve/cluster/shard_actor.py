@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
@@ -41,6 +42,9 @@ class ShardActor:
 
     def __init__(self, job: Job, home: str) -> None:
         """`home` is the address of the controller's node."""
+        # Read when torch loads. By default OpenMP's threads spin for about 10 ms after a pass, on
+        # cores that the socket thread, the router or a frontend needs.
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
         self._job, self._home = job, home
         self._life = uuid4().hex
         self._device: Device | None = None
@@ -95,7 +99,9 @@ class ShardActor:
                 self._ordered.clear()
                 order = self._order
                 assert order
-                self._carry_out(order)
+                # An OpenMP team ends with its thread. A second, idle one would slow every pass.
+                with ThreadPoolExecutor(1, "order") as thread:
+                    thread.submit(self._carry_out, order).result()
                 self._done = order.id
             except Exception as error:
                 logger.exception("the shard cannot carry out its order")

@@ -1,8 +1,7 @@
 """The experts' arithmetic in torch: the kernels' specification, and the CPU backend."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,6 +11,12 @@ from moeserve.kernels.quant import scale_for, split_groups
 from moeserve.kernels.weights import ExpertWeights
 from moeserve.spec.model import Activation, ModelSpec
 from moeserve.spec.scheme import BLOCK
+
+Projection = Callable[[Tensor, Tensor], Tensor]  # rows [M, K] and a matrix [N, K] to [M, N]
+
+# Temporaries of this size stay in a CPU's cache, and malloc reuses them without page faults.
+_STEP_VALUES = 1 << 18
+_STEP_PAIRS = 64  # at least, so that decoding takes one step however wide the model is
 
 
 @dataclass(frozen=True)
@@ -25,14 +30,17 @@ class DenseExpert:
 
 
 def dense_experts(
-    weights: ExpertWeights, indices: Sequence[int], dtype: torch.dtype
+    weights: ExpertWeights,
+    indices: Sequence[int],
+    dtype: torch.dtype,
+    keep: Callable[[Tensor], Tensor] = torch.clone,  # copies a matrix out of a reused buffer
 ) -> list[DenseExpert]:
     _, width, hidden = weights.gate.values.shape
-    empty = partial(weights.gate.values.new_empty, dtype=dtype)
-    # All that is kept is allocated first. Between temporaries it would fragment the heap for good.
-    rooms = [(empty(2 * width, hidden), empty(hidden, width)) for _ in indices]
+    # Fresh buffers of the size of those that are kept would fragment the heap for good.
+    gate_up = weights.gate.values.new_empty(2 * width, hidden, dtype=dtype)
+    down = gate_up.new_empty(hidden, width)
     experts = []
-    for index, (gate_up, down) in zip(indices, rooms, strict=True):
+    for index in indices:
         gate_up[:width] = weights.gate[index].dequantize()
         gate_up[width:] = weights.up[index].dequantize()
         down[:] = weights.down[index].dequantize()
@@ -40,7 +48,7 @@ def dense_experts(
         if weights.gate_bias is not None and weights.up_bias is not None:
             bias = torch.cat([weights.gate_bias[index], weights.up_bias[index]])
         down_bias = None if weights.down_bias is None else weights.down_bias[index].clone()
-        experts.append(DenseExpert(gate_up, down, bias, down_bias))
+        experts.append(DenseExpert(keep(gate_up), keep(down), bias, down_bias))
     return experts
 
 
@@ -75,6 +83,7 @@ def run_experts(
     ids: Tensor,
     weights: Tensor,
     fp8_activations: bool,
+    project: Projection = linear,
 ) -> Tensor:
     """Each token's weighted sum `[T, H]` in fp32. Ids that `experts` lacks add nothing."""
     out = torch.zeros(hidden.shape, dtype=torch.float32, device=hidden.device)
@@ -85,33 +94,47 @@ def run_experts(
     if not chosen:
         return out
 
-    used = [experts[expert] for expert in sorted(chosen)]
-    runs = [chosen[expert] for expert in sorted(chosen)]
-    sizes = [len(run) for run in runs]
-    pairs = torch.tensor([pair for run in runs for pair in run], device=hidden.device)
-    tokens, routing = pairs // ids.shape[1], weights.flatten()[pairs, None].float()
-    dtype = used[0].down.dtype
+    dtype = experts[next(iter(chosen))].down.dtype
+    x = (round_to_fp8(hidden, hidden.shape[1]) if fp8_activations else hidden).to(dtype)
 
-    def project(x: Tensor, matrices: list[Tensor]) -> Tensor:
-        parts = x.to(dtype).split(sizes)
-        return torch.cat([linear(*operands) for operands in zip(parts, matrices, strict=True)])
+    def through(rows: Tensor, sizes: list[int], matrices: list[Tensor]) -> Tensor:
+        return torch.cat(list(map(project, rows.split_with_sizes(sizes), matrices))).float()
 
-    def add_bias(y: Tensor, biases: list[Tensor | None]) -> Tensor:
+    for step in _steps(chosen, max(_STEP_VALUES // hidden.shape[1], _STEP_PAIRS)):
+        used, sizes = [experts[e] for e in step], [len(chosen[e]) for e in step]
+        pairs = torch.tensor([pair for e in step for pair in chosen[e]], device=hidden.device)
+        tokens, routing = pairs // ids.shape[1], weights.take(pairs)[:, None].float()
+        gate_up = through(x.index_select(0, tokens), sizes, [e.gate_up for e in used])
+        if spec.weight_on_input:
+            gate_up.mul_(routing)
+        _add_biases(gate_up, sizes, [e.gate_up_bias for e in used])
+        gate, up = gate_up.chunk(2, dim=1)
+        h = activate(gate, up, spec.activation)
+        h = round_to_fp8(h, BLOCK) if fp8_activations else h
+        y = through(h.to(dtype), sizes, [e.down for e in used])
+        _add_biases(y, sizes, [e.down_bias for e in used])
+        out.index_add_(0, tokens, y if spec.weight_on_input else y.mul_(routing))
+    return out
+
+
+def _steps(chosen: Mapping[int, list[int]], most: int) -> Iterator[list[int]]:
+    """The experts in order, in runs that have `most` pairs at most, or else one expert."""
+    step: list[int] = []
+    pairs = 0
+    for expert in sorted(chosen):
+        if step and pairs + len(chosen[expert]) > most:
+            yield step
+            step, pairs = [], 0
+        step.append(expert)
+        pairs += len(chosen[expert])
+    yield step
+
+
+def _add_biases(y: Tensor, sizes: list[int], biases: list[Tensor | None]) -> None:
+    if any(bias is not None for bias in biases):
         for part, bias in zip(y.split(sizes), biases, strict=True):
             if bias is not None:
                 part.add_(bias)
-        return y
-
-    x = round_to_fp8(hidden, hidden.shape[1]) if fp8_activations else hidden
-    gate_up = project(x.to(dtype)[tokens], [expert.gate_up for expert in used]).float()
-    if spec.weight_on_input:
-        gate_up.mul_(routing)
-    gate, up = add_bias(gate_up, [expert.gate_up_bias for expert in used]).chunk(2, dim=1)
-    h = activate(gate, up, spec.activation)
-    h = round_to_fp8(h, BLOCK) if fp8_activations else h
-    y = project(h, [expert.down for expert in used]).float()
-    y = add_bias(y, [expert.down_bias for expert in used])
-    return out.index_add_(0, tokens, y if spec.weight_on_input else y.mul_(routing))
 
 
 def exact_experts(

@@ -4,13 +4,29 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from moeserve.kernels.reference import DenseExpert, dense_experts, run_experts
 from moeserve.kernels.weights import ExpertWeights
 from moeserve.shard.store import Program
 from moeserve.spec.model import ModelSpec
 
-STEP_TOKENS = 1024  # bounds the temporaries, which are several times [tokens * k, H] fp32
+STEP_TOKENS = 1024  # bounds the temporaries, which are several times [tokens, H] fp32
+
+# oneDNN multiplies by a matrix in its own blocked layout twice as fast while memory is the limit.
+_PACKING = (
+    torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+)
+
+
+def _pack(matrix: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(matrix) if _PACKING else matrix.clone()
+
+
+def _project(rows: Tensor, matrix: Tensor) -> Tensor:
+    if not matrix.is_mkldnn:
+        return linear(rows, matrix)
+    return torch.ops.mkldnn._linear_pointwise.default(rows, matrix, None, "none", [], "")
 
 
 class CpuStore:
@@ -21,7 +37,7 @@ class CpuStore:
         self.scratch_bytes = 0
 
     def put(self, layer: int, experts: Sequence[int], weights: ExpertWeights) -> None:
-        dense = dense_experts(weights, range(len(experts)), torch.bfloat16)
+        dense = dense_experts(weights, range(len(experts)), torch.bfloat16, _pack)
         self._publish(layer, self._layers[layer] | dict(zip(experts, dense, strict=True)))
 
     def drop(self, layer: int, experts: Sequence[int]) -> None:
@@ -44,5 +60,5 @@ class CpuStore:
         for start in range(0, len(hidden), STEP_TOKENS):
             step = slice(start, start + STEP_TOKENS)
             out[step] = run_experts(
-                self._spec, experts, hidden[step], ids[step], weights[step], fp8
+                self._spec, experts, hidden[step], ids[step], weights[step], fp8, _project
             )

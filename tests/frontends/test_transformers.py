@@ -138,3 +138,11 @@ def test_configs_saved_on_windows_load(qwen, tmp_path):
     for path in folder.glob("*.json"):
         path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
     assert logits_of(load_model(folder, qwen[1])).equal(logits_of(load_model(*qwen)))
+
+
+def test_the_last_positions_logits_need_no_copy_of_the_vocabulary(qwen):
+    model = load_model(*qwen)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        model(input_ids=torch.ones(3, 5, dtype=torch.long), logits_to_keep=1)
+    batched = [3, *model.lm_head.weight.T.shape]
+    assert not [event.name for event in profile.events() if batched in event.input_shapes]

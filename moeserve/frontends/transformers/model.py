@@ -13,6 +13,7 @@ from moeserve.checkpoint.files import read_json
 from moeserve.checkpoint.source import Checkpoint
 from moeserve.errors import CheckpointError
 from moeserve.frontends.target import TIMEOUT, Target
+from moeserve.frontends.transformers.cores import has_cpu_shards_here, yielding_cores
 from moeserve.frontends.transformers.experts import Forward, replace_experts
 from moeserve.frontends.transformers.weights import read_weights
 
@@ -37,7 +38,10 @@ def load_model(
     checkpoint = Checkpoint.open(model, revision)
     client = Target(address, checkpoint.fingerprint, route, timeout).connect(token)
     try:
-        built = build_model(checkpoint, client.forward, dtype=dtype, **options).to(device)
+        call: Forward = client.forward
+        if has_cpu_shards_here(address, token):
+            call = yielding_cores(call)
+        built = build_model(checkpoint, call, dtype=dtype, **options).to(device)
     except BaseException:
         client.close()
         raise
@@ -86,7 +90,14 @@ def build_model(
     model.name_or_path = model.config.name_or_path = name
     for path, linear in kept.linears.items():
         model.set_submodule(path, linear)
+    if (head := model.get_output_embeddings()) is not None:
+        head.register_forward_pre_hook(_dense_rows)
     return model.requires_grad_(False)
+
+
+def _dense_rows(_: torch.nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+    """Given a slice of positions, torch would copy a frozen weight once for each sequence."""
+    return inputs[0].flatten().view(inputs[0].shape)
 
 
 def architecture_of(checkpoint: Checkpoint) -> tuple[Any, PreTrainedConfig]:
