@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from moeserve.spec.balancing import imbalance, rebalance
+from moeserve.spec.balancing import STAGING, imbalance, rebalance
 from moeserve.spec.holdings import Site
 from moeserve.spec.model import ModelSpec
 from moeserve.spec.placement import Placement
@@ -28,6 +28,19 @@ def zipf_load(spec: ModelSpec, skew: float, seed: int) -> dict[int, Any]:
     return {layer: rng.permutation(tokens) for layer in spec.layers}
 
 
+def least_imbalance(sites: list[Site], copies: int, load: dict[int, Any]) -> float:
+    """What no placement of one slice on `sites` can beat, however copies share their load.
+
+    A shard's load is at least its heaviest copy's, and the slots allow only so many copies.
+    """
+    shares = np.concatenate([np.divide(t, np.sum(t)) * len(sites) for t in load.values()])
+    slots = sum(sum(site.slots.values()) - STAGING for site in sites)
+    # Entry (e, c) is expert e's load per copy with c copies; each extra slot removes the largest.
+    pieces = np.divide.outer(shares[shares > copies], np.arange(copies, shares.max() + 1))
+    left = np.sort(pieces, None)[::-1][max(slots - len(shares) * copies, 0) :]
+    return float(left.max(initial=1))
+
+
 def run(
     experts: int, layers: int, shards: int, copies: int, spare: float, skew: float
 ) -> dict[str, float]:
@@ -45,5 +58,6 @@ def run(
         "rebalance_seconds": time.perf_counter() - placed,
         "before": imbalance(spec, sites, even, load),
         "after": imbalance(spec, sites, balanced, load),
+        "least": least_imbalance(sites, copies, load),
         "moved": count_moves(even, balanced) / held,
     }

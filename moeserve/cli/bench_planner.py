@@ -21,6 +21,7 @@ def command(
     result = run(experts, layers, shards, copies, spare, skew)
     summary = (
         "Placed in {place_seconds:.2f} s and rebalanced in {rebalance_seconds:.2f} s. Busiest "
-        "shard of the worst layer: {before:.2f}x the mean, then {after:.2f}x; {moved:.1%} moved."
+        "shard of the worst layer: {before:.2f}x the mean, then {after:.2f}x, where the slots "
+        "allow no less than {least:.2f}x; {moved:.1%} moved."
     )
     print(json.dumps(result) if as_json else summary.format_map(result))

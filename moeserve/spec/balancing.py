@@ -20,12 +20,13 @@ Load = Mapping[int, ArrayLike]  # [E] tokens, by layer
 _Shares = Mapping[int, NDArray[np.float64]]  # the same, over the mean shard's
 
 GOAL = 1.04  # the busiest shard over the mean, past which moves are worth their cost
+_NEAR = 1.01  # how near to its heaviest copy's load a shard is brought
 _SMALL_PIECE = 0.8  # a copy with less load than this packs well, and is not split further
 _INCUMBENT = 1.25  # an existing copy's advantage, so that noise does not shuffle copies
 _PARTNERS = 8  # how many of the idlest shards are tried for an exchange
 _SWEEPS = 3
 _SPLITS = 5
-_STAGING = 1  # slots that stay free on each shard, since a move loads before it drops
+STAGING = 1  # slots that stay free on each shard, since a move loads before it drops
 
 
 def rebalance(
@@ -74,10 +75,12 @@ def _balance(group: Group, shares: _Shares) -> None:
     for layer in shares:
         _drop_copies(group, layer, wanted[layer])
     _add_copies(group, shares, wanted)
+    uneven = shares
     for _ in range(_SWEEPS):  # one layer's moves free the slots that another's were waiting for
-        shares = {n: load for n, load in shares.items() if _exchange(group, n, load) > GOAL}
-    for layer, load in shares.items():
+        uneven = {n: load for n, load in uneven.items() if _exchange(group, n, load) > GOAL}
+    for layer, load in uneven.items():
         _split_further(group, layer, load)
+    _clear_around_hot_copies(group, shares)
 
 
 def _split_further(group: Group, layer: int, load: NDArray[np.float64]) -> None:
@@ -85,7 +88,7 @@ def _split_further(group: Group, layer: int, load: NDArray[np.float64]) -> None:
     held = group.held[layer]
     edited = (held, group.free[layer], group.total)
     kept, best = [array.copy() for array in edited], _shard_loads(held, load).max()
-    for _ in range(_SPLITS if group.free[layer].max() > _STAGING else 0):
+    for _ in range(_SPLITS if group.free[layer].max() > STAGING else 0):
         wanted = held.sum(1)
         splittable = held[:, _shard_loads(held, load).argmax()] & ~held.all(1)
         wanted[(load / wanted * splittable).argmax()] += splittable.any()
@@ -103,7 +106,7 @@ def _wanted_copies(group: Group, shares: _Shares) -> dict[int, NDArray[np.int64]
     copies = group.copies
     have = {layer: group.held[layer].sum(1) for layer in shares}
     wanted = {layer: np.full(group.spec.experts, copies) for layer in shares}
-    budget = (group.free[next(iter(shares))] - _STAGING).clip(0).sum()
+    budget = (group.free[next(iter(shares))] - STAGING).clip(0).sum()
     budget += sum((counts - copies).sum() for counts in have.values())
 
     def claim(layer: int, expert: int) -> tuple[float, int, int]:
@@ -147,7 +150,7 @@ def _add_copies(group: Group, shares: _Shares, wanted: Mapping[int, NDArray[np.i
     )
     for _, layer, expert in needs:
         cost = np.where(group.held[layer][expert], np.inf, loads[layer])
-        roomy = np.where(group.free[layer] > _STAGING, cost, np.inf)
+        roomy = np.where(group.free[layer] > STAGING, cost, np.inf)
         if roomy.min() < np.inf:
             shard = int(roomy.argmin())
         elif not _evict(group, pieces, shard := int(cost.argmin())):
@@ -160,7 +163,7 @@ def _evict(group: Group, pieces: _Shares, shard: int) -> bool:
     """Free a slot by moving the shard's coldest expert to the shard with most room."""
     free = group.free[next(iter(pieces))]
     roomiest = int(free.argmax())
-    if free[roomiest] <= _STAGING or free[shard] < _STAGING:
+    if free[roomiest] <= STAGING or free[shard] < STAGING:
         return False
     choices = [
         (load[expert], layer, expert)
@@ -180,7 +183,7 @@ def _exchange(group: Group, layer: int, load: NDArray[np.float64]) -> float:
     goal = GOAL * max(1, pieces.max())
     while shards.max() > goal:
         busy = int(shards.argmax())
-        able = np.flatnonzero((shards > 0) | (group.free[layer] > _STAGING))
+        able = np.flatnonzero((shards > 0) | (group.free[layer] > STAGING))
         for idle in able[np.argsort(shards[able])[:_PARTNERS]]:
             if passed := _trade(group, layer, pieces, busy, idle, shards[busy] - shards[idle]):
                 shards[busy] -= passed
@@ -201,8 +204,8 @@ def _trade(
     # Column 0 gives an expert away; the others swap it, which loads two and so counts half.
     passed = pieces[giving, None] - np.append(0, pieces[taking])
     gain = passed * (gap - passed)
-    gain[:, 0] *= free[idle] > _STAGING
-    gain[:, 1:] *= 0.5 * (min(free[busy], free[idle]) >= _STAGING)
+    gain[:, 0] *= free[idle] > STAGING
+    gain[:, 1:] *= 0.5 * (min(free[busy], free[idle]) >= STAGING)
     if gain.max(initial=0) < 1e-6:
         return 0
     row, column = np.unravel_index(gain.argmax(), gain.shape)
@@ -210,3 +213,52 @@ def _trade(
     if column:
         group.move(layer, taking.item(int(column) - 1), idle, busy)
     return float(passed[row, column])
+
+
+def _clear_around_hot_copies(group: Group, shares: _Shares) -> None:
+    """With no slot left, a hot copy gets its shard to itself by barter between layers.
+
+    The busiest shard of the worst layer gives an expert away, and takes one of another layer back.
+    """
+    layers = list(shares)
+    pieces = np.array([shares[n] / group.held[n].sum(1) for n in layers])  # [layers, E]
+    loads = np.array([_shard_loads(group.held[n], shares[n]) for n in layers])  # [layers, S]
+    floor = max(GOAL, pieces.max() * _NEAR)
+    while loads.max() > floor:
+        worst, busy = map(int, np.unravel_index(loads.argmax(), loads.shape))
+        for idle in np.argsort(loads[worst])[:_PARTNERS].tolist():
+            if moves := _barter(group, layers, pieces, loads, worst, busy, idle):
+                for row, expert, source, target in moves:
+                    group.move(layers[row], expert, source, target)
+                    loads[row, [source, target]] += -pieces[row, expert], pieces[row, expert]
+                break
+        else:
+            return
+
+
+def _barter(
+    group: Group,
+    layers: list[int],
+    pieces: NDArray[np.float64],
+    loads: NDArray[np.float64],
+    worst: int,
+    busy: int,
+    idle: int,
+) -> list[tuple[int, int, int, int]]:
+    """Two moves (row, expert, from, to) that leave both shards below the worst load, or none."""
+    ceiling = loads[worst, busy] - 1e-6
+    giving = group.movable(layers[worst], busy, idle)
+    giving = giving[
+        (pieces[worst, giving] > 1e-6) & (loads[worst, idle] + pieces[worst, giving] < ceiling)
+    ]
+    if not len(giving) or group.free[layers[worst]][[busy, idle]].min() < STAGING:
+        return []
+    gap = ceiling - loads[worst, idle]
+    given = giving[abs(pieces[worst, giving] - gap / 2).argmin()]
+    returns = [
+        (loads[row, busy] + pieces[row, expert], row, expert)
+        for row in np.argsort(loads[:, busy])[:_PARTNERS].tolist()
+        for expert in group.movable(layers[row], idle, busy).tolist()
+    ]
+    load, row, taken = min(returns, default=(math.inf, 0, 0))
+    return [(worst, given, busy, idle), (row, taken, idle, busy)] if load < ceiling else []

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moeserve import InvalidRequest
-from moeserve.bench.planner import plain_model, zipf_load
+from moeserve.bench.planner import least_imbalance, plain_model, zipf_load
 from moeserve.spec.balancing import imbalance, rebalance
 from moeserve.spec.holdings import Site
 from moeserve.spec.placement import Placement, split_rows
@@ -130,6 +130,30 @@ def test_zipf_load_on_8_shards_with_a_tenth_spare_ends_near_the_mean(
         assert imbalance(spec, sites, placement, load) > 1.1
         placement = rebalance(spec, sites, copies, placement, load)
         assert imbalance(spec, sites, placement, load) <= 1.1
+
+
+@pytest.mark.parametrize(
+    ("exponent", "least"), [(0.6, 1), (1.0, 1), (1.2, 1.124), (1.5, 1.250), (2.0, 1.652)]
+)
+def test_few_experts_end_near_the_mean_or_at_the_least_that_the_slots_allow(exponent, least):
+    spec, sites = plain_model(32, 24), sites_on([0, 0, 1, 1, 2, 2, 3, 3], int(32 * 24 / 8 * 1.1))
+    placement = place(spec, sites, 1, EMPTY)
+    for seed in range(3):
+        load = zipf_load(spec, exponent, seed)
+        assert least_imbalance(sites, 1, load) == pytest.approx(least, abs=0.003)
+        placement = rebalance(spec, sites, 1, placement, load)
+        assert least - 0.003 <= imbalance(spec, sites, placement, load) <= max(1.1, 1.02 * least)
+
+
+def test_the_least_imbalance_counts_the_copies_that_fit():
+    load = {0: np.array([12.0, 2, 1, 1])}  # on four shards, the first is three shards' load
+    sites = [sites_on(range(4), slots) for slots in (2, 3)]
+    one_extra = [*sites[0][:3], sites[1][3]]
+    assert [least_imbalance(each, 1, load) for each in (sites[0], one_extra, sites[1])] == [
+        3,
+        1.5,
+        1,
+    ]
 
 
 def test_a_large_pool_is_balanced_with_few_moves():
