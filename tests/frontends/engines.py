@@ -34,6 +34,7 @@ OPTIONS = {
     "max_logprobs": -1,
     "kv_cache_memory_bytes": 128 << 20,
     "enable_prefix_caching": False,
+    "kernel_config": {"enable_jit_warmup": False},
 }
 CPU_ENVIRONMENT = ENVIRONMENT | {
     "VLLM_TARGET_DEVICE": "cpu",
@@ -46,7 +47,6 @@ CPU_ENVIRONMENT = ENVIRONMENT | {
 CPU_OPTIONS = OPTIONS | {
     "enforce_eager": True,
     "compilation_config": {"custom_ops": ["none"]},
-    "kernel_config": {"enable_jit_warmup": False},
 }
 GPU_ENVIRONMENT = ENVIRONMENT | {"VLLM_USE_DEEP_GEMM": "0", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
 GPU_OPTIONS = OPTIONS | {"attention_backend": "TRITON_ATTN", "gpu_memory_utilization": 0.05}

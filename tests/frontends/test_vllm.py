@@ -3,26 +3,35 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from moeserve.bench.shapes import random_batch
 from moeserve.checkpoint.source import Checkpoint
+from moeserve.client import Client
 from moeserve.frontends.transformers import load_model
+from moeserve.shard.server import Limits
 from moeserve.wire.credentials import Credentials
 from tests import miniatures
 from tests.frontends.engines import Engine, EngineError, Server, error_against
 from tests.frontends.logits import SAME, edit_config, plain, write_tokenizer
-from tests.pools import pool
+from tests.pools import Gate, eventually, pool
 
 pytestmark = pytest.mark.slow
 
-# Keys that real checkpoints have and vLLM needs, but transformers does not write.
-KEYS = {"minimax_m2": {"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True}}
-# The others need CPU operations for their attention that vLLM's CUDA wheel lacks.
-FAMILIES = """qwen2_moe qwen3_moe deepseek_v2 deepseek_v3 glm4_moe mixtral minimax_m2 llama4_text
-gpt_oss olmoe"""
+_M3 = miniatures.FAMILIES["minimax_m3_vl"]["text_config"]
+_DENSE = _M3["sparse_attention_config"] | {"sparse_attention_freq": [0, 0, 0]}
+KEYS = {
+    # Real checkpoints have these and vLLM needs them, but transformers does not write them.
+    "minimax_m2": {"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True},
+    # vLLM's sparse attention needs a GPU.
+    "minimax_m3_vl": {"text_config": _M3 | {"sparse_attention_config": _DENSE}},
+}
+FAMILIES = """qwen2_moe qwen3_moe qwen3_next qwen3_5_moe_text deepseek_v2 deepseek_v3 deepseek_v32
+glm4_moe mixtral minimax_m2 minimax_m3_vl llama4_text gpt_oss olmoe"""
 
 
 @pytest.fixture(scope="module")
@@ -52,9 +61,11 @@ def qwen(tmp_path):
 @pytest.mark.parametrize("family", FAMILIES.split())
 def test_a_family_agrees_with_transformers_and_holds_no_experts(engine, family, tmp_path):
     folder = miniatures.write(tmp_path, family, **KEYS.get(family, {}))
+    # In bf16, transformers' own Qwen3-Next is already 0.018 from its fp32 answer.
+    reference = plain(folder).float() if family == "qwen3_next" else plain(folder)
     with exact_pool(folder) as service:
-        engine.load(folder, at(service))
-        assert error_against(plain(folder), engine.generate()) < SAME
+        engine.load(folder, at(service), language_model_only=True)
+        assert error_against(reference, engine.generate()) < SAME
     sizes = engine.call("parameters")
     assert {size for name, size in sizes.items() if "routed_experts.w" in name} == {0}
 
@@ -123,6 +134,33 @@ def test_a_restart_stalls_generation_and_a_lasting_outage_ends_it(engine, qwen):
         service.shards[0].stop(0)
         with pytest.raises(EngineError, match="shard 0"):
             engine.generate()
+
+
+def test_overload_slows_generation_and_does_not_end_it(engine, qwen):
+    limits = Limits(queue_bytes=320 << 10, windows=0)  # room for one prefill of 512 tokens
+    with (
+        exact_pool(qwen, shards=1, limits=limits) as service,
+        Client(service.address) as rival,
+        ThreadPoolExecutor() as threads,
+    ):
+        engine.load(qwen, at(service))
+        shard = service.shards[0]
+        refusals = partial(
+            shard.metrics.registry.get_sample_value,
+            "moeserve_shard_dropped_total",
+            {"cause": "overloaded"},
+        )
+        gate = Gate(shard)
+        try:
+            hog = rival.submit(0, *random_batch(rival.spec, 512))
+            assert gate.entered.wait(30)
+            answers = threads.submit(engine.generate, count=8)
+            eventually(lambda: refusals() >= 3)
+            assert not answers.done()
+        finally:
+            gate.open()
+        hog.result()
+        assert answers.result() == engine.generate(count=8)
 
 
 def test_start_up_stops_at_a_wrong_model_token_or_address(engine, qwen, tmp_path):

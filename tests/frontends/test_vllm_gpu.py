@@ -2,9 +2,12 @@
 
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
+from importlib.util import find_spec
+from inspect import signature
 
 import pytest
 import torch
+from torch.fx.passes.split_module import split_module
 
 from moeserve.checkpoint.source import Checkpoint
 from tests import miniatures
@@ -14,13 +17,36 @@ from tests.pools import pool
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
-FAMILIES = ["qwen3_moe", "deepseek_v3"]  # the second has a shared expert and a scaling factor
 MODES = {
-    "eager": {"enforce_eager": True},
     "graphs": {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}},
-    "defaults": {},  # torch.compile, with full graphs for decoding and piecewise ones for prefill
+    "eager": {"enforce_eager": True},
+    "defaults": {},  # full graphs for decoding, and piecewise ones for prefill
 }
+# Stock vLLM runs in a family's first mode.
+FAMILIES = {
+    "qwen3_moe": [*MODES],
+    "deepseek_v3": [*MODES],  # a shared expert and a scaling factor
+    "qwen3_next": ["defaults"],
+    "qwen3_5_moe_text": ["defaults"],
+    "minimax_m3_vl": ["defaults"],
+}
+UNCOMPILED = ("qwen3_5_moe_text", "minimax_m3_vl")  # vLLM cuts their graphs without torch.compile
+_M3 = miniatures.FAMILIES["minimax_m3_vl"]["text_config"]
+_HEADS = {"head_dim": 128, "rotary_dim": 64, "num_attention_heads": 32}  # as its kernels need
+_SPARSE = _M3["sparse_attention_config"] | {"sparse_index_dim": 128}
+KEYS = {"minimax_m3_vl": {"text_config": _M3 | _HEADS | {"sparse_attention_config": _SPARSE}}}
+OPTIONS = {"minimax_m3_vl": {"block_size": 128, "language_model_only": True}}
 PROMPTS, TOKENS = 7, 12  # graphs pad seven rows to eight
+
+
+def obstacle(family, mode):
+    """Why vLLM itself cannot run this here."""
+    if family == "minimax_m3_vl" and not find_spec("cutlass"):
+        return "vLLM's MiniMax-M3 imports nvidia-cutlass-dsl"
+    compiled = mode == "defaults" and family not in UNCOMPILED
+    if compiled and "tuple_return" not in signature(split_module).parameters:
+        return f"vLLM's torch.compile needs a newer torch than {torch.__version__}"
+    return None
 
 
 @pytest.fixture(scope="module")
@@ -30,11 +56,14 @@ def runs(tmp_path_factory):
     logs = tmp_path_factory.mktemp("logs")
     with ThreadPoolExecutor(16) as threads, ExitStack() as stack:
         pools, engines, answers = {}, {}, {}
-        for family in FAMILIES:
-            folder = miniatures.write(logs / family, family)
+        for family, modes in FAMILIES.items():
+            if obstacle(family, modes[0]):
+                continue
+            folder = miniatures.write(logs / family, family, **KEYS.get(family, {}))
             pools[family] = stack.enter_context(pool(Checkpoint.open(folder, quant="bf16"), 1))
-            for mode, options in [("stock", MODES["graphs"]), *MODES.items()]:
+            for mode in ["stock", *(mode for mode in modes if not obstacle(family, mode))]:
                 address = None if mode == "stock" else pools[family].address
+                options = MODES[mode if address else modes[0]] | OPTIONS.get(family, {})
                 engine = Engine(logs / f"{family}-{mode}", address, gpu=True, MOESERVE_TIMEOUT="8")
                 engines[family, mode] = stack.enter_context(engine)
                 answers[family, mode] = threads.submit(run, engine, folder, options)
@@ -46,9 +75,12 @@ def run(engine, folder, options):
     return engine.generate(PROMPTS, TOKENS)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    ("family", "mode"), [(family, mode) for family, modes in FAMILIES.items() for mode in modes]
+)
 def test_log_probabilities_agree_with_stock_vllm(runs, family, mode):
+    if reason := obstacle(family, mode):
+        pytest.skip(reason)
     pairs, answers = [], (runs[2][family, each].result() for each in (mode, "stock"))
     for ours, theirs in zip(*answers, strict=True):
         # Once the two choose different tokens, their later steps have different inputs.

@@ -68,8 +68,10 @@ class Driver:
 
 if __name__ == "__main__":
     from vllm.model_executor.models import registry
+    from vllm.v1.sample.ops import topk_topp_triton
 
     registry._run_in_subprocess = lambda inspect: inspect()
+    topk_topp_triton.is_supported = lambda _: False  # slow to compile, and greedy runs never use it
     driver, connection = Driver(), Connection(int(sys.argv[1]))
     while True:
         method, arguments = connection.recv()
