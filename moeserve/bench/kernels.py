@@ -72,7 +72,7 @@ def run(
             for case in reversed(cases):
                 peers[case.tokens][backend] = case.measure(peer)
 
-    store = open_store(spec, spec.intermediate, {scheme.layout: spec.experts}, device)
+    store = open_store(spec, spec.intermediate, {scheme.layout: spec.experts}, device, 8192)
     store.put(0, range(spec.experts), weights)
     program, layer = store.program(0), torch.zeros(1, dtype=torch.int32, device=device)
 

@@ -11,7 +11,8 @@ from moeserve.kernels.problem import Operands, activation_type, describe_gemm
 from moeserve.kernels.route import quantize_tokens
 from moeserve.kernels.tiles import linear_tile
 from moeserve.kernels.weights import Matrix
-from moeserve.spec.memory import CHUNK_TOKENS
+
+CHUNK_TOKENS = 8192  # in one launch, which bounds the temporaries
 
 
 class FusedLinear:

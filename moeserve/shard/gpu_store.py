@@ -11,7 +11,7 @@ from moeserve.kernels.experts import FusedExperts, Scratch
 from moeserve.kernels.gpu import describe_gpu
 from moeserve.kernels.weights import ExpertWeights
 from moeserve.shard.store import Program
-from moeserve.spec.memory import CHUNK_TOKENS
+from moeserve.spec.memory import MAX_PASS_TOKENS
 from moeserve.spec.model import ModelSpec
 from moeserve.spec.scheme import Layout
 
@@ -41,7 +41,7 @@ class GpuStore:
         width: int,
         slots: Mapping[Layout, int],
         device: torch.device,
-        chunk_tokens: int = CHUNK_TOKENS,
+        chunk_tokens: int = MAX_PASS_TOKENS,
     ) -> None:
         self._spec, self._device, self._gpu = spec, device, describe_gpu(device)
         self._slots: dict[int, dict[int, int]] = {layer: {} for layer in spec.layers}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moeserve.kernels.weights import ExpertWeights
+from moeserve.spec.memory import MAX_PASS_TOKENS
 from moeserve.spec.model import ModelSpec
 from moeserve.spec.scheme import Layout
 
@@ -45,13 +46,17 @@ class ExpertStore(Protocol):
 
 
 def open_store(
-    spec: ModelSpec, width: int, slots: Mapping[Layout, int], device: torch.device
+    spec: ModelSpec,
+    width: int,
+    slots: Mapping[Layout, int],
+    device: torch.device,
+    tokens: int = MAX_PASS_TOKENS,
 ) -> ExpertStore:
     """`width` is the slice's row count; `slots` counts (layer, expert) pairs, spare ones too."""
     if device.type == "cuda":
         from moeserve.shard.gpu_store import GpuStore
 
-        return GpuStore(spec, width, slots, device)
+        return GpuStore(spec, width, slots, device, tokens)
     from moeserve.shard.cpu_store import CpuStore
 
     return CpuStore(spec)

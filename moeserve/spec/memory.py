@@ -8,7 +8,7 @@ from moeserve.spec.model import ModelSpec
 from moeserve.spec.placement import split_rows
 from moeserve.spec.scheme import BLOCK, MX_GROUP, Format, Layout
 
-CHUNK_TOKENS = 8192  # the most that a GPU store takes in one call
+MAX_PASS_TOKENS = 2048  # the most that a shard computes at once
 RESERVED_BYTES = 2 << 30  # of a GPU: its context, the kernels and graphs, and a layer being loaded
 
 
@@ -61,10 +61,10 @@ def served_bytes(spec: ModelSpec, device: str = "cuda") -> int:
 
 
 def scratch_bytes(spec: ModelSpec, width: int) -> int:
-    """A GPU store's activations for `CHUNK_TOKENS` tokens."""
+    """A GPU store's activations for one pass."""
     hidden, width = padded(spec.hidden), padded(width)
     per_pair = 2 * width + 2 * hidden + width // 32 + 64  # 16-bit rows, scales and indices
-    return CHUNK_TOKENS * (2 * hidden + spec.top_k * per_pair)
+    return MAX_PASS_TOKENS * (2 * hidden + spec.top_k * per_pair)
 
 
 def shard_bytes(

@@ -13,7 +13,7 @@ from tests import synthetic
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_scratch_estimate_just_covers_what_a_gpu_allocates(shape):
     spec = SHAPES[shape].spec(Scheme(Format.FP8_BLOCK))
-    real = Scratch(spec, spec.intermediate, memory.CHUNK_TOKENS, torch.device("meta")).nbytes
+    real = Scratch(spec, spec.intermediate, memory.MAX_PASS_TOKENS, torch.device("meta")).nbytes
     assert real <= memory.scratch_bytes(spec, spec.intermediate) <= 1.05 * real
 
 
