@@ -38,7 +38,7 @@ def fingerprint(index: TensorIndex, spec: ModelSpec) -> str:
 
     digest = hashlib.sha256(_arithmetic(spec).encode())
     with ThreadPoolExecutor(_PARALLEL_READS) as pool:
-        list(pool.map(index.header, sorted(set(index.file_of.values()))))
+        list(pool.map(index.parse, sorted(set(map(index.file, index)))))
         for data in pool.map(sample, *zip(*pieces, strict=True)):
             digest.update(data)
     return digest.hexdigest()[:32]

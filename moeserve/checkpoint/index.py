@@ -6,10 +6,12 @@ the safetensors library cannot do: it either copies them once more or maps whole
 
 import json
 import math
-from collections.abc import Mapping
-from functools import cached_property
+import threading
+from array import array
+from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from moeserve.checkpoint.files import MissingFile, ModelFiles, read_json
 from moeserve.errors import CheckpointError
@@ -44,55 +46,100 @@ class Entry(NamedTuple):
     size: int
 
 
+class _Kind(NamedTuple):
+    """What many tensors have in common."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    file: str
+    size: int
+
+
 class TensorIndex:
-    """A header is parsed only when one of its tensors is asked for."""
+    """A header is parsed only when one of its tensors is asked for. Threads may share an index.
+
+    A shard keeps it for good, and Kimi-K2 has 140,000 tensors: each costs its name and 80 bytes.
+    """
 
     def __init__(self, files: ModelFiles) -> None:
         self.files = files
-        self._headers: dict[str, dict[str, Entry]] = {}
-
-    @cached_property
-    def file_of(self) -> Mapping[str, str]:
-        """Each tensor's file name."""
+        self._lock = threading.Lock()
+        self._parsing: dict[str, threading.Lock] = {}  # by file
+        self._parsed: set[str] = set()
+        self._kinds: list[_Kind] = []
+        self._starts = array("q")
+        # A tensor's row in those two, or its file's name until that header is parsed.
+        self._places: dict[str, Any] = {}
         # Like transformers, prefer the single file to an index left behind by an earlier save.
-        single = self.files.commit is None and self.files.find(SINGLE_FILE)
-        if not single and (path := self.files.find(INDEX)):
-            return _read_weight_map(path)
+        single = files.commit is None and files.find(SINGLE_FILE)
+        if not single and (path := files.find(INDEX)):
+            self._places = _read_weight_map(path)
+            return
         try:
-            return dict.fromkeys(self.header(SINGLE_FILE), SINGLE_FILE)
+            header = _read_header(files, SINGLE_FILE)
         except MissingFile:
             raise CheckpointError(
-                f"{self.files.model} has neither {SINGLE_FILE} nor {INDEX};"
+                f"{files.model} has neither {SINGLE_FILE} nor {INDEX};"
                 " only safetensors weights are read"
             ) from None
-
-    def header(self, file: str) -> dict[str, Entry]:
-        if file not in self._headers:
-            self._headers[file] = _read_header(self.files, file)
-        return self._headers[file]
+        self._places = dict.fromkeys(header, SINGLE_FILE)
+        self._keep(SINGLE_FILE, header)
 
     def __contains__(self, name: str) -> bool:
-        return name in self.file_of
+        return name in self._places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def among(self, names: Iterable[str]) -> set[str]:
+        return self._places.keys() & names
 
     def file(self, name: str) -> str:
+        place = self._place(name)
+        return place if isinstance(place, str) else self._kinds[place].file
+
+    def __getitem__(self, name: str) -> Entry:
+        if isinstance(row := self._place(name), str):
+            self.parse(file := row)
+            if isinstance(row := self._places[name], str):
+                raise CheckpointError(f"{file} lacks the tensor {name}, which {INDEX} lists")
+        dtype, shape, file, size = self._kinds[row]
+        return Entry(name, dtype, shape, file, self._starts[row], size)
+
+    def parse(self, file: str) -> None:
+        """Read a file's header, which proves that the file is whole."""
+        with self._parsing.setdefault(file, threading.Lock()):
+            if file not in self._parsed:
+                self._keep(file, _read_header(self.files, file))
+
+    def _place(self, name: str) -> str | int:
         try:
-            return self.file_of[name]
+            return self._places[name]
         except KeyError:
             raise CheckpointError(f"{self.files.model} lacks the tensor {name}") from None
 
-    def __getitem__(self, name: str) -> Entry:
-        file = self.file(name)
-        try:
-            return self.header(file)[name]
-        except KeyError:
-            raise CheckpointError(f"{file} lacks the tensor {name}, which {INDEX} lists") from None
+    def _keep(self, file: str, header: dict[str, tuple[_Kind, int]]) -> None:
+        places, kinds = self._places, self._kinds
+        with self._lock:
+            for name, (kind, start) in header.items():
+                if places.get(name) == file:
+                    kinds.append(kind)
+                    self._starts.append(start)
+                    places[name] = len(kinds) - 1
+        self._parsed.add(file)
 
 
 def _read_weight_map(path: Path) -> dict[str, str]:
     weight_map = read_json(path).get("weight_map")
     if not isinstance(weight_map, dict) or set(map(type, weight_map.values())) != {str}:
         raise CheckpointError(f"{path} needs a weight_map from tensor names to file names")
-    for file in set(weight_map.values()):
+    files: dict[str, str] = {}  # one string for each, rather than one for each tensor
+    for name, file in weight_map.items():
+        weight_map[name] = files.setdefault(file, file)
+    for file in files:
         if Path(file).is_absolute() or ".." in Path(file).parts or "\0" in file:
             raise CheckpointError(f"{path} names {file!r}, which is outside the model's folder")
         if not file.endswith(".safetensors"):
@@ -100,7 +147,7 @@ def _read_weight_map(path: Path) -> dict[str, str]:
     return weight_map
 
 
-def _read_header(files: ModelFiles, file: str) -> dict[str, Entry]:
+def _read_header(files: ModelFiles, file: str) -> dict[str, tuple[_Kind, int]]:
     path = files.label(file)
     opening, size = files.peek(file, 0, 8)
     if opening == b"version ":
@@ -114,7 +161,7 @@ def _read_header(files: ModelFiles, file: str) -> dict[str, Entry]:
         raise CheckpointError(
             f"{path} is not a valid safetensors file ({error}); download it again"
         ) from error
-    expected = 8 + length + sum(entry.size for entry in entries.values())
+    expected = 8 + length + sum(kind.size for kind, _ in entries.values())
     if size != expected:
         raise CheckpointError(
             f"{path} has {size:,} bytes where its header says {expected:,}; download it again"
@@ -122,13 +169,18 @@ def _read_header(files: ModelFiles, file: str) -> dict[str, Entry]:
     return entries
 
 
-def _entries(header: dict, file: str, base: int) -> dict[str, Entry]:
+def _entries(header: dict, file: str, base: int) -> dict[str, tuple[_Kind, int]]:
+    """Each tensor's kind, and its start in the file."""
+
+    @cache
+    def kind(dtype: str, size: int, *shape: int) -> _Kind | None:
+        fits = dtype not in DTYPES or size == math.prod(shape) * DTYPES[dtype][1]
+        return _Kind(dtype, shape, file, size) if fits else None
+
     header.pop("__metadata__", None)
-    entries = {}
     for name, fields in header.items():
-        dtype, shape = fields["dtype"], tuple(fields["shape"])
         start, stop = fields["data_offsets"]
-        if start < 0 or (dtype in DTYPES and stop - start != math.prod(shape) * DTYPES[dtype][1]):
+        if start < 0 or not (found := kind(fields["dtype"], stop - start, *fields["shape"])):
             raise ValueError(f"the bytes of {name} do not fit its shape")
-        entries[name] = Entry(name, dtype, shape, file, base + start, stop - start)
-    return entries
+        header[name] = found, base + start
+    return header

@@ -46,7 +46,7 @@ def module_names(
     first = modules[0]
     bias = find_suffix(index, first, BIASES)
     unread = _UNSERVED if bias else _UNSERVED + BIASES
-    if stray := index.file_of.keys() & (module + suffix for module in modules for suffix in unread):
+    if stray := index.among(module + suffix for module in modules for suffix in unread):
         raise CheckpointError(f"the tensor {min(stray)} changes the arithmetic in an unknown way")
     values = find_suffix(index, first, VALUES)
     if values is None:

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from moeserve.checkpoint.stacks import Stack
+from moeserve.checkpoint.stacks import Stack, Sweep
 from moeserve.errors import CheckpointError
 from moeserve.kernels.mx import NAN_SCALE, unpack_mxfp4
 from moeserve.kernels.weights import Matrix
@@ -14,6 +15,13 @@ from moeserve.spec.scheme import BLOCK, LAYOUTS, MX_GROUP, Format, Layout, scale
 
 FLOATS = ("BF16", "F16", "F32")
 _VALUE_DTYPES = {Format.BF16: FLOATS, Format.MXFP4: ("U8", "I8")}
+
+
+class Window(NamedTuple):
+    """Some rows and columns of a projection, as they are stored."""
+
+    values: Tensor
+    scales: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -32,17 +40,35 @@ class Projection:
         scales = self.scales and self.scales.part(experts)
         return replace(self, values=self.values.part(experts), scales=scales)
 
-    def read_values(self, rows: range, columns: range, device: torch.device) -> Tensor:
-        """`[experts, rows, columns]` in e4m3, or in the stored float type if not quantized."""
-        height, width = self.shape
-        values = self.values
-        self._check_dtype(values, _VALUE_DTYPES.get(self.format, ("F8_E4M3",)))
-        if self.format is not Format.MXFP4:
-            return self._window(values, self.shape, self._own(rows), columns).to(device)
-        packed = self._window(values, (height, width // 2), self._own(rows), _cover(columns, 2))
-        return unpack_mxfp4(packed.view(torch.uint8).to(device))
+    def add(self, sweep: Sweep, rows: range, columns: range) -> Window:
+        return Window(self._values(sweep, rows, columns), self._scales(sweep, rows, columns))
 
-    def read_scales(self, rows: range, columns: range, device: torch.device) -> Tensor | None:
+    def add_bias(self, sweep: Sweep, rows: range) -> Tensor | None:
+        if self.bias is None:
+            return None
+        self._check_dtype(self.bias, FLOATS)
+        return self._add(sweep, self.bias, (self.shape[0], 1), self._own(rows), range(1))
+
+    def matrix(self, window: Window, device: torch.device) -> Matrix:
+        """The stored numbers in a kernel layout; unquantized ones keep their float type."""
+        layout, values, scales = LAYOUTS[self.format], window.values.to(device), window.scales
+        if self.format is Format.MXFP4:
+            values = unpack_mxfp4(values.view(torch.uint8))
+        if scales is not None and self.scales is not None:
+            scales = scales.view(torch.uint8) if layout is Layout.MX else scales.float()
+            check_scales(scales, self.scales)
+            if layout is Layout.ROW:
+                scales = scales.expand(-1, values.shape[1], 1)
+            scales = scales.to(device).contiguous()
+        return Matrix(layout, values, scales)
+
+    def _values(self, sweep: Sweep, rows: range, columns: range) -> Tensor:
+        self._check_dtype(self.values, _VALUE_DTYPES.get(self.format, ("F8_E4M3",)))
+        packed = 2 if self.format is Format.MXFP4 else 1
+        grid = self.shape[0], self.shape[1] // packed
+        return self._add(sweep, self.values, grid, self._own(rows), _cover(columns, packed))
+
+    def _scales(self, sweep: Sweep, rows: range, columns: range) -> Tensor | None:
         if self.scales is None:
             return None
         layout, own = LAYOUTS[self.format], self._own(rows)
@@ -62,26 +88,7 @@ class Projection:
             )
         else:
             cell_rows = _cover(own, height)
-        scales = self._window(self.scales, grid, cell_rows, _cover(columns, width))
-        scales = scales.view(torch.uint8) if layout is Layout.MX else scales.float()
-        check_scales(scales, self.scales)
-        if layout is Layout.ROW:
-            scales = scales.expand(-1, len(rows), 1)
-        return scales.to(device).contiguous()
-
-    def read_bias(self, rows: range, device: torch.device) -> Tensor | None:
-        if self.bias is None:
-            return None
-        self._check_dtype(self.bias, FLOATS)
-        bias = self._window(self.bias, (self.shape[0], 1), self._own(rows), range(1))
-        return bias.flatten(1).to(device, torch.float32).contiguous()
-
-    def read(self, rows: range, columns: range, device: torch.device) -> Matrix:
-        values = self.read_values(rows, columns, device)
-        if self.format is Format.BF16:
-            values = values.bfloat16()
-        scales = self.read_scales(rows, columns, device)
-        return Matrix(LAYOUTS[self.format], values.contiguous(), scales)
+        return self._add(sweep, self.scales, grid, cell_rows, _cover(columns, width))
 
     def _own(self, rows: range) -> range:
         return self.rows[rows.start : rows.stop]
@@ -93,7 +100,9 @@ class Projection:
                 f" which is stored as {' or '.join(dtypes)}"
             )
 
-    def _window(self, stack: Stack, grid: tuple[int, int], rows: range, columns: range) -> Tensor:
+    def _add(
+        self, sweep: Sweep, stack: Stack, grid: tuple[int, int], rows: range, columns: range
+    ) -> Tensor:
         if self.transposed:
             grid, rows, columns = (grid[1], grid[0]), columns, rows
         shape = stack.first.shape
@@ -105,7 +114,7 @@ class Projection:
                 f"{stack.first.name} has shape {list(shape)}, but the config's"
                 f" sizes and {self.format} need {list(grid)}"
             )
-        window = stack.read(grid[1], rows, columns)
+        window = sweep.add(stack, grid[1], rows, columns)
         return window.mT if self.transposed else window
 
 

@@ -7,18 +7,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moeserve.checkpoint.files import ModelFiles
 from moeserve.checkpoint.index import TensorIndex
 from moeserve.checkpoint.naming import Names, expert_names, module_names
 from moeserve.checkpoint.projection import Projection, check_scales
-from moeserve.checkpoint.stacks import Stack
+from moeserve.checkpoint.stacks import Stack, sweep
 from moeserve.errors import CheckpointError
 from moeserve.kernels.weights import ExpertWeights, Matrix, largest_magnitudes, quantize
 from moeserve.spec.families import FAMILIES
 from moeserve.spec.model import ModelSpec
 from moeserve.spec.scheme import Format, ScaleRule
 
-# Weights converted at a time. A CPU wants them in its cache, and a GPU wants few launches.
-_BATCH_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 25}
+# Of each projection, converted at a time. A CPU wants them in its cache, and a GPU few launches.
+_STEP_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 25}
 
 
 class Target(NamedTuple):
@@ -37,35 +38,39 @@ def read_experts(
     rows: range,
     target: Target,
 ) -> ExpertWeights:
-    gate, up, down = _locate(index, stored, layer, experts)
-    hidden, device = range(stored.hidden), target.device
-    # An expert's output is the sum over its slices, so only one of them may add this.
-    down_bias = down.read_bias(hidden, device) if rows.start == 0 else None
-    return ExpertWeights(
-        _read(gate, rows, hidden, target),
-        _read(up, rows, hidden, target),
-        _read(down, hidden, rows, target),
-        gate.read_bias(rows, device),
-        up.read_bias(rows, device),
-        down_bias,
+    projections = gate, up, down = _locate(index, stored, layer, experts)
+    with sweep(index.files) as reads:
+        # An expert's output is the sum over its slices, so only one of them may add the last.
+        biases = (
+            gate.add_bias(reads, rows),
+            up.add_bias(reads, rows),
+            None if rows.start else down.add_bias(reads, range(stored.hidden)),
+        )
+    gate_bias, up_bias, down_bias = (
+        x if x is None else x.flatten(1).to(target.device, torch.float32) for x in biases
     )
+    matrices = _read_in_steps(index.files, projections, rows, target)
+    return ExpertWeights(matrices[0], matrices[1], matrices[2], gate_bias, up_bias, down_bias)
 
 
 def read_linear(index: TensorIndex, module: str, format: Format, device: torch.device) -> Matrix:
     names = module_names(index, [module], format)
-    values, scales, _ = _stacks(names, lambda tensors: Stack(index.files, [index[tensors[0]]]))
+    values, scales, _ = _stacks(names, lambda tensors: Stack([index[tensors[0]]]))
     shape = values.first.shape
     if len(shape) != 2:
         raise CheckpointError(f"{values.first.name} has shape {list(shape)}: it is not a matrix")
     rows, columns = shape[0], shape[1] * (2 if format is Format.MXFP4 else 1)
     projection = Projection(format, values, scales, None, (rows, columns), range(rows))
-    return projection.read(range(rows), range(columns), device)[0]
+    with sweep(index.files) as reads:
+        window = projection.add(reads, range(rows), range(columns))
+    return _as_stored(projection.matrix(window, device))[0]
 
 
 def read_tensor(index: TensorIndex, name: str) -> Tensor:
     entry = index[name]
     count = math.prod(entry.shape)
-    return Stack(index.files, [entry]).read(count, range(1), range(count)).view(entry.shape)
+    with sweep(index.files) as reads:
+        return reads.add(Stack([entry]), count, range(1), range(count)).view(entry.shape)
 
 
 def _stacks(
@@ -93,8 +98,8 @@ def _locate(
 
     def stack(tensors: list[str]) -> Stack:
         if stacked:
-            return Stack.select(index.files, index[tensors[0]], experts, spec.experts)
-        return Stack(index.files, [index[name] for name in tensors])
+            return Stack.select(index[tensors[0]], experts, spec.experts)
+        return Stack([index[name] for name in tensors])
 
     gate, up, down = (_stacks(each, stack) for each in names)
     height, gate_rows, up_rows = inner, range(inner), range(inner)
@@ -112,44 +117,78 @@ def _locate(
     )
 
 
-def _read(projection: Projection, rows: range, columns: range, target: Target) -> Matrix:
+def _read_in_steps(
+    files: ModelFiles, projections: Sequence[Projection], rows: range, target: Target
+) -> list[Matrix]:
     """Whatever needs converting goes a few experts at a time, to bound the temporaries."""
-    as_stored, device = target.format is projection.format, target.device
-    final = projection.values.first.dtype in ("F8_E4M3", "BF16") and not projection.transposed
-    if as_stored and final:
-        return projection.read(rows, columns, device)
-    count = len(projection.values.entries)
-    batch = max(1, _BATCH_ELEMENTS[device.type] // math.prod(projection.shape))
-    for start in range(0, count, batch):
-        experts = slice(start, start + batch)
-        part = projection.part(experts)
-        if as_stored:
-            matrix = part.read(rows, columns, device)
-        else:
-            matrix = _quantized(part, rows, columns, target)
+    gate = projections[0]
+    count, inner = len(gate.values.entries), len(gate.rows)
+    step = _STEP_ELEMENTS[target.device.type] // (inner * gate.shape[1])
+    if target.format is not gate.format:
+        step = min(step, count * len(rows) // inner)  # it may read beyond the slice
+    elif gate.values.first.dtype in ("F8_E4M3", "BF16") and not gate.transposed:
+        step = count
+    step = max(step, 1)
+    if step >= count:
+        return _read(files, projections, rows, target)
+    for start in range(0, count, step):
+        some = slice(start, start + step)
+        parts = _read(files, [each.part(some) for each in projections], rows, target)
         if start == 0:
-            values = matrix.values.new_empty(count, *matrix.values.shape[1:])
-            scales = matrix.scales
-            scales = None if scales is None else scales.new_empty(count, *scales.shape[1:])
-        values[experts] = matrix.values
-        if scales is not None and matrix.scales is not None:
-            scales[experts] = matrix.scales
-    if scales is not None:
-        check_scales(scales, projection.values)
-    return Matrix(matrix.layout, values, scales)
+            wholes = [_room_for(part, count) for part in parts]
+        for whole, part in zip(wholes, parts, strict=True):
+            whole.values[some] = part.values
+            if whole.scales is not None and part.scales is not None:
+                whole.scales[some] = part.scales
+    return wholes
 
 
-def _quantized(projection: Projection, rows: range, columns: range, target: Target) -> Matrix:
-    """A scale that spans slices is taken over all of them, so that `--tp` cannot change it."""
-    format, rule, device = target
-    span_rows, span_columns = rows, columns
-    if format in (Format.FP8_CHANNEL, Format.FP8_TENSOR):
-        span_columns = range(projection.shape[1])
-    if format is Format.FP8_TENSOR:
-        span_rows = range(len(projection.rows))
-    weight = projection.read_values(span_rows, span_columns, device)
-    if (span_rows, span_columns) == (rows, columns):
-        return quantize(weight, format, rule)
-    own = weight.narrow(1, rows.start - span_rows.start, len(rows))
-    own = own.narrow(2, columns.start - span_columns.start, len(columns))
-    return quantize(own, format, rule, largest_magnitudes(weight, format))
+def _room_for(part: Matrix, count: int) -> Matrix:
+    values, scales = part.values, part.scales
+    scales = None if scales is None else scales.new_empty(count, *scales.shape[1:])
+    return Matrix(part.layout, values.new_empty(count, *values.shape[1:]), scales)
+
+
+def _read(
+    files: ModelFiles, projections: Sequence[Projection], rows: range, target: Target
+) -> list[Matrix]:
+    hidden = range(projections[0].shape[1])
+    spans = list(zip(projections, [(rows, hidden), (rows, hidden), (hidden, rows)], strict=True))
+    with sweep(files) as reads:
+        windows = [each.add(reads, *_needed(each, *span, target.format)) for each, span in spans]
+    # Each window is let go once it is converted.
+    return [
+        _converted(each, each.matrix(windows.pop(0), target.device), *span, target)
+        for each, span in spans
+    ]
+
+
+def _needed(
+    projection: Projection, rows: range, columns: range, format: Format
+) -> tuple[range, range]:
+    """A new scale that spans slices is taken over all of them, so that `--tp` cannot change it."""
+    if format is not projection.format and format in (Format.FP8_CHANNEL, Format.FP8_TENSOR):
+        columns = range(projection.shape[1])
+        rows = range(len(projection.rows)) if format is Format.FP8_TENSOR else rows
+    return rows, columns
+
+
+def _converted(
+    projection: Projection, stored: Matrix, rows: range, columns: range, target: Target
+) -> Matrix:
+    format, weight = target.format, stored.values
+    if format is projection.format:
+        return _as_stored(stored)
+    read_rows, read_columns = _needed(projection, rows, columns, format)
+    own = weight.narrow(1, rows.start - read_rows.start, len(rows))
+    own = own.narrow(2, columns.start - read_columns.start, len(columns))
+    amax = None if own.shape == weight.shape else largest_magnitudes(weight, format)
+    matrix = quantize(own, format, target.rule, amax)
+    assert matrix.scales is not None
+    check_scales(matrix.scales, projection.values)
+    return matrix
+
+
+def _as_stored(matrix: Matrix) -> Matrix:
+    values = matrix.values.bfloat16() if matrix.scales is None else matrix.values
+    return Matrix(matrix.layout, values.contiguous(), matrix.scales)

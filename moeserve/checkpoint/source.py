@@ -114,7 +114,7 @@ class Checkpoint:
 
     def other_tensors(self) -> list[str]:
         """The names of all tensors but the routed experts': what a frontend keeps."""
-        return [name for name in self.index.file_of if not is_routed_expert(self.stored, name)]
+        return [name for name in self.index if not is_routed_expert(self.stored, name)]
 
     def quantized_linears(self) -> list[str]:
         """The modules among `other_tensors` that are stored quantized."""

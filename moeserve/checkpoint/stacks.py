@@ -1,10 +1,12 @@
 """Reading the same window of many equal matrices from disk."""
 
 import os
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import groupby
+from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,8 +16,6 @@ from moeserve.checkpoint.files import ModelFiles
 from moeserve.checkpoint.index import DTYPES, Entry
 from moeserve.errors import CheckpointError
 
-_READERS = 4  # a disk needs several reads in flight to reach its rate
-_READER_BYTES = 1 << 20  # less than this is not worth a thread
 _SCRATCH_BYTES = 1 << 19  # small enough to stay in a core's cache between the read and the copy
 
 
@@ -23,7 +23,6 @@ _SCRATCH_BYTES = 1 << 19  # small enough to stay in a core's cache between the r
 class Stack:
     """One stored matrix per expert, all of one dtype and shape."""
 
-    files: ModelFiles
     entries: Sequence[Entry]
 
     def __post_init__(self) -> None:
@@ -36,10 +35,10 @@ class Stack:
                 )
 
     @classmethod
-    def select(cls, files: ModelFiles, entry: Entry, experts: Sequence[int], count: int) -> "Stack":
+    def select(cls, entry: Entry, experts: Sequence[int], count: int) -> "Stack":
         """From a tensor that holds `count` experts, or a single value that they share."""
         if entry.shape in ((), (1,)):
-            return cls(files, [entry] * len(experts))
+            return cls([entry] * len(experts))
         if entry.shape[0] != count:
             raise CheckpointError(
                 f"{entry.name} has shape {list(entry.shape)}, but the config says {count} experts"
@@ -47,48 +46,63 @@ class Stack:
         size = entry.size // count
         one = entry._replace(shape=entry.shape[1:], size=size)
         parts = [one._replace(name=f"{one.name}[{e}]", start=one.start + e * size) for e in experts]
-        return cls(files, parts)
+        return cls(parts)
 
     @property
     def first(self) -> Entry:
         return self.entries[0]
 
     def part(self, experts: slice) -> "Stack":
-        return replace(self, entries=self.entries[experts])
+        return Stack(self.entries[experts])
 
-    def read(self, width: int, rows: range, columns: range) -> Tensor:
-        """`[experts, rows, columns]`, taking each matrix to be `width` elements wide."""
-        if self.first.dtype not in DTYPES:
-            raise CheckpointError(f"{self.first.name} is {self.first.dtype}, which is not served")
-        dtype, itemsize = DTYPES[self.first.dtype]
+
+class _Window(NamedTuple):
+    width: int  # elements in a stored row
+    step: int  # between the rows that are wanted
+    columns: range
+
+
+class Sweep:
+    """Reads that are made together, in the files' own order.
+
+    An expert's three projections are neighbours on disk. Read apart, they defeat the system's
+    read-ahead, and a disk gives half its rate.
+    """
+
+    def __init__(self) -> None:
+        self.pieces: list[tuple[str, int, np.ndarray, _Window | None]] = []
+
+    def add(self, stack: Stack, width: int, rows: range, columns: range) -> Tensor:
+        """`[experts, rows, columns]` of matrices `width` wide. It is filled when the sweep ends."""
+        first = stack.first
+        if first.dtype not in DTYPES:
+            raise CheckpointError(f"{first.name} is {first.dtype}, which is not served")
+        dtype, itemsize = DTYPES[first.dtype]
         # numpy asks the kernel for huge pages, which makes filling fresh memory much quicker.
-        out = np.empty((len(self.entries), len(rows), len(columns)), f"i{itemsize}")
+        out = np.empty((len(stack.entries), len(rows), len(columns)), f"i{itemsize}")
         whole_rows = len(columns) == width and rows.step == 1
-
-        def fill(positions: range) -> None:
-            for name, group in groupby(positions, lambda position: self.entries[position].file):
-                path = self.files.path(name)
-                try:
-                    with open(path, "rb", buffering=0) as stream:
-                        file = stream.fileno()
-                        for position in group:
-                            start = self.entries[position].start + rows.start * width * itemsize
-                            if whole_rows:
-                                _fill(file, start, out[position])
-                            else:
-                                _pick(file, start, out[position], width, rows.step, columns)
-                except OSError as error:
-                    reason = error.strerror or error
-                    raise CheckpointError(f"cannot read {path}: {reason}") from error
-
-        readers = min(_READERS, len(out), out.nbytes // _READER_BYTES)
-        if readers < 2:
-            fill(range(len(out)))
-        else:
-            edges = [len(out) * reader // readers for reader in range(readers + 1)]
-            with ThreadPoolExecutor(readers) as pool:
-                list(pool.map(fill, map(range, edges, edges[1:])))
+        window = None if whole_rows else _Window(width, rows.step, columns)
+        skipped = rows.start * width * itemsize
+        for entry, matrix in zip(stack.entries, out, strict=True):
+            self.pieces.append((entry.file, entry.start + skipped, matrix, window))
         return torch.from_numpy(out).view(getattr(torch, dtype))
+
+
+@contextmanager
+def sweep(files: ModelFiles) -> Iterator[Sweep]:
+    yield (planned := Sweep())
+    for name, pieces in groupby(sorted(planned.pieces, key=itemgetter(0, 1)), itemgetter(0)):
+        path = files.path(name)
+        try:
+            with open(path, "rb", buffering=0) as stream:
+                for _, start, out, window in pieces:
+                    if window is None:
+                        _fill(stream.fileno(), start, out)
+                    else:
+                        _pick(stream.fileno(), start, out, *window)
+        except OSError as error:
+            raise CheckpointError(f"cannot read {path}: {error.strerror or error}") from error
+    planned.pieces.clear()
 
 
 def _fill(file: int, start: int, out: np.ndarray) -> None:

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -24,29 +24,48 @@ def command(
     cuda: Annotated[bool, Option("--cuda", help="Load onto the GPU.")] = False,
     cold: Annotated[bool, Option("--cold/--warm", help="From disk, or the page cache.")] = True,
     repeats: Annotated[int, Option(min=1, help="The best of these counts.")] = 3,
+    start: Annotated[
+        bool, Option("--start", help="Time a whole service's start; random files are sparse.")
+    ] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Time loading beside a plain read of the same files (Linux only)."""
-    from moeserve.bench import loading
+    from moeserve.bench import loading, starting
+    from moeserve.bench.checkpoints import DECLARATIONS, write_checkpoint
     from moeserve.bench.shapes import parse_shape
     from moeserve.checkpoint.source import Checkpoint
     from moeserve.spec.scheme import Format
 
-    if format not in loading.DECLARATIONS:
-        raise InvalidRequest(f"--format {format} must be one of {', '.join(loading.DECLARATIONS)}")
+    if format not in DECLARATIONS:
+        raise InvalidRequest(f"--format {format} must be one of {', '.join(DECLARATIONS)}")
+    device = "cuda" if cuda else "cpu"
     with TemporaryDirectory(prefix="moeserve-") as folder:
         if model is None:
-            loading.write_checkpoint(Path(folder), parse_shape(shape), layers, Format(format))
+            write_checkpoint(Path(folder), parse_shape(shape), layers, Format(format), sparse=start)
         checkpoint = Checkpoint.open(model or folder, quant=quant)
-        result = loading.measure(checkpoint, shards, tp, "cuda" if cuda else "cpu", cold, repeats)
-    if as_json:
-        print(json.dumps(result))
-        return
-    print(f"{size(result['bytes'])} in {result['tensors']:,} tensors of {result['format']}")
+        if not start:
+            result = loading.measure(checkpoint, shards, tp, device, cold, repeats)
+            print(json.dumps(result) if as_json else _loading_text(result))
+            return
+        settings = {"quant": quant, "shards": shards, "tp": tp, "device": device}
+        for row in starting.measure(checkpoint.download(), cold, model=model or folder, **settings):
+            print(json.dumps(row) if as_json else _starting_text(row), flush=True)
+
+
+def _loading_text(result: dict[str, Any]) -> str:
+    lines = [f"{size(result['bytes'])} in {result['tensors']:,} tensors of {result['format']}"]
     for stage in ("plain", "read", "load"):
         seconds = result[f"{stage}_seconds"]
         rate, ratio = result["bytes"] / max(seconds, 1e-3) / 1e9, result.get(f"{stage}_ratio", 1)
-        print(f"{stage:<6}{seconds:8.2f} s {rate:7.2f} GB/s {ratio:6.0%}")
-    print(
-        f"peak host memory beyond what is kept: {result['peak_layers']} layers of a shard's share"
+        lines.append(f"{stage:<6}{seconds:8.2f} s {rate:7.2f} GB/s {ratio:6.0%}")
+    peak = f"{result['peak_layers']} layers of a shard's share"
+    return "\n".join([*lines, f"peak host memory beyond what is kept: {peak}"])
+
+
+def _starting_text(row: dict[str, Any]) -> str:
+    ready = row["ready_seconds"]
+    stages = ", ".join(f"{stage} at {seconds} s" for stage, seconds in row["began_at"].items())
+    return (
+        f"{row['kernel_cache']} kernel cache: ready in {ready} s, which is "
+        f"{ready - row['plain_seconds']:.1f} s beyond reading the files ({stages})"
     )

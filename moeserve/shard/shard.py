@@ -4,18 +4,18 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 
 from moeserve.errors import InvalidRequest, Unavailable
-from moeserve.kernels.weights import ExpertWeights
 from moeserve.metrics import MetricsServer, ShardMetrics
 from moeserve.shard.executor import CpuExecutor, Executor, Progress
 from moeserve.shard.holdings import Holdings
+from moeserve.shard.loading import Experts, Source, load
 from moeserve.shard.server import Limits, Server, Waker
 from moeserve.shard.store import ExpertStore, open_store
 from moeserve.spec.model import ModelSpec
@@ -26,22 +26,6 @@ from moeserve.wire.credentials import Credentials
 from moeserve.wire.nixl import Nixl
 
 log = logging.getLogger(__name__)
-
-Experts = Mapping[int, Sequence[int]]  # by layer
-
-
-class Source(Protocol):
-    """Where weights come from, such as a `Checkpoint`."""
-
-    @property
-    def spec(self) -> ModelSpec: ...
-
-    @property
-    def fingerprint(self) -> str: ...
-
-    def read(
-        self, layer: int, experts: Sequence[int], rows: range, device: torch.device
-    ) -> ExpertWeights: ...
 
 
 def _exit(error: BaseException) -> None:
@@ -101,7 +85,7 @@ class Shard:
 
     def start(self, experts: Experts, progress: Progress | None = None) -> str:
         """Load, warm, and only then listen. Returns HOST:PORT."""
-        self._load(experts, progress)
+        load(self._source, self._store, experts, self._rows, self._device, progress=progress)
         self._executor.warm(self._source.spec.layers, progress)
         for layer, ids in experts.items():
             self._holdings.mark(layer, ids, True)
@@ -122,7 +106,8 @@ class Shard:
         with self._moving:
             new = self._among(experts, held=False)
             try:
-                self._load(new, None)
+                # On one thread, which leaves the interpreter to the requests.
+                load(self._source, self._store, new, self._rows, self._device, readers=1)
             except BaseException:
                 for layer, ids in new.items():
                     self._store.drop(layer, ids)
@@ -217,13 +202,6 @@ class Shard:
             if some := sorted(set(ids) & have if held else set(ids) - have):
                 chosen[layer] = some
         return chosen
-
-    def _load(self, experts: Experts, progress: Progress | None) -> None:
-        for done, (layer, ids) in enumerate(experts.items(), 1):
-            if ids:
-                self._store.put(layer, ids, self._source.read(layer, ids, self._rows, self._device))
-            if progress:
-                progress("load", done, len(experts))
 
     def _count_compile(self, *args: object, **kwargs: object) -> None:
         self._compiles += 1

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from math import gcd
 
 import numpy as np
 
@@ -88,7 +89,10 @@ def _trim(group: Group, layer: int) -> None:
 def _fill(group: Group, layer: int) -> None:
     held = group.held[layer]
     counts = held.sum(0)
-    for expert in np.arange(len(held)).repeat(group.copies - held.sum(1)):
+    # Shards take turns. In this order each gets a run of neighbours, which lie together on disk.
+    runs = np.array_split(np.arange(len(held)), len(counts) // gcd(len(counts), group.copies))
+    order = np.concatenate([np.arange(len(run)) for run in runs]).argsort(kind="stable")
+    for expert in order.repeat(group.copies - held.sum(1)[order]):
         cost = counts * _RANK + group.total
         if group.copies > 1:
             cost += group.neighbours(layer, expert) * _RANK**2

@@ -4,10 +4,9 @@ import json
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
-from moeserve.bench.loading import write_checkpoint
+from moeserve.bench.checkpoints import save, write_checkpoint
 from moeserve.bench.shapes import Shape, random_matrix
 from moeserve.checkpoint.index import INDEX
 from moeserve.spec.scheme import LAYOUTS, Format
@@ -45,7 +44,7 @@ def write_model(folder: Path, shape: Shape, layers: int, format: Format, vocabul
     for layer in range(layers):
         gate = {"mlp.gate.weight": (torch.randn(shape.experts, hidden) * hidden**-0.5).bfloat16()}
         tensors |= {f"model.layers.{layer}.{name}": x for name, x in (common | gate).items()}
-    save_file({name: weight.clone() for name, weight in tensors.items()}, folder / _FILE)
+    save(tensors, folder / _FILE)
 
     weight_map = json.loads((folder / INDEX).read_text())["weight_map"]
     weight_map |= dict.fromkeys(tensors, _FILE)
