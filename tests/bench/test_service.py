@@ -3,6 +3,8 @@ import json
 import pytest
 from typer.testing import CliRunner
 
+from moeserve.bench.service.pool import EchoShard, ProcessPool, even_placement
+from moeserve.checkpoint.source import Checkpoint
 from moeserve.cli.main import app
 from tests import pools
 
@@ -15,6 +17,12 @@ def rows_of(*arguments):
         app, ["bench", "service", *SMALL, *arguments], catch_exceptions=False
     )
     return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def test_shards_that_time_the_wire_load_no_weights(model):
+    source = Checkpoint.open(model.folder)
+    with ProcessPool(source, even_placement(source.spec, 1), kind=EchoShard) as started:
+        assert started.stats()["weight_bytes"] == 0
 
 
 @pytest.mark.slow

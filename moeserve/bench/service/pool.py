@@ -1,6 +1,6 @@
 """A pool of plain processes, without Ray, that starts in seconds."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
@@ -14,8 +14,9 @@ from moeserve.errors import InvalidRequest
 from moeserve.kernels.weights import ExpertWeights
 from moeserve.router.service import RouterService
 from moeserve.shard.executor import Executor, Progress
+from moeserve.shard.loading import Experts, Source
 from moeserve.shard.request import Request
-from moeserve.shard.shard import Shard, Source
+from moeserve.shard.shard import Shard
 from moeserve.spec.holdings import Site
 from moeserve.spec.model import ModelSpec
 from moeserve.spec.placement import Placement, ShardPlan, split_rows
@@ -80,7 +81,10 @@ class EchoShard(Shard):
     def _open_executor(self, spec: ModelSpec) -> Executor:
         return _Echo(self.awake)
 
-    def _load(self, experts: Mapping[int, Sequence[int]], progress: Progress | None) -> None: ...
+    def start(self, experts: Experts, progress: Progress | None = None) -> str:
+        for layer, ids in experts.items():
+            self._holdings.mark(layer, ids, True)
+        return super().start({})
 
 
 class AwakeEchoShard(EchoShard):
