@@ -1,13 +1,16 @@
 import re
+import shlex
 import sys
 
 import pytest
 import torch
+import typer
 
+from moeserve.cli.main import app
 from moeserve.kernels.reference import relative_error
 from moeserve.v1 import experts_pb2, experts_pb2_grpc
 from tests import synthetic
-from tests.manual import PAGES, run_example
+from tests.manual import PAGES, blocks, run_example
 from tests.pools import pool
 
 
@@ -50,6 +53,16 @@ def test_the_grpc_example_gets_one_experts_output(model, served, monkeypatch):
 
 def test_the_operators_example_runs():
     assert run_example("docs/kernels.md")["values"].dtype == torch.float8_e4m3fn
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_command_line_is_one_that_the_program_takes(page):
+    text = "".join(blocks(page, r"\w*")).replace("\\\n", " ")
+    for line in re.findall(r"^(?:\$ |\S+=\S+ )*moeserve (.*)", text, re.MULTILINE):
+        command, words = typer.main.get_command(app), shlex.split(line, comments=True)
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        command.make_context(line, words)  # raises on an unknown option or a bad value
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

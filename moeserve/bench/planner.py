@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from moeserve.spec.balancing import STAGING, imbalance, rebalance
+from moeserve.spec.balancing import imbalance, rebalance
 from moeserve.spec.holdings import Site
 from moeserve.spec.model import ModelSpec
 from moeserve.spec.placement import Placement
 from moeserve.spec.planning import count_moves, place
 from moeserve.spec.scheme import Format, Layout, Scheme
 from moeserve.spec.settings import check_shard_count
+from moeserve.spec.trading import STAGING
 
 _SHARDS_PER_MACHINE = 8
 

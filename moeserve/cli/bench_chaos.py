@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 from typer import Exit, Option
 
+from moeserve.cli.bench_rows import AsJson
+
 
 def command(
     requests: Annotated[int, Option(min=1, help="At least this many.")] = 200_000,
@@ -14,7 +16,7 @@ def command(
     clients: Annotated[int, Option(min=1, max=64, help="Processes; half go direct.")] = 8,
     rate: Annotated[float, Option(min=1, help="Requests per second, of all clients.")] = 400,
     seed: Annotated[int, Option(help="Chooses the order of faults, and their victims.")] = 0,
-    as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Kill, freeze and move parts of a local CPU pool under load, and check every reply."""
     from moeserve.bench.chaos import run

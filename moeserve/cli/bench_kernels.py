@@ -6,11 +6,9 @@ from typing import Annotated
 
 from typer import Option
 
-from moeserve.cli.bench_rows import parse_counts, print_row
+from moeserve.cli.bench_rows import AsJson, parse_counts, print_row
 from moeserve.errors import InvalidRequest
 from moeserve.spec.scheme import Format, Scheme
-
-AsJson = Annotated[bool, Option("--json", help="Print a JSON line per case.")]
 
 
 def command(

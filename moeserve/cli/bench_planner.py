@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
+from moeserve.cli.bench_rows import AsJson
+
 
 def command(
     experts: Annotated[int, Option(min=1, max=4096, help="In each layer.")] = 128,
@@ -13,7 +15,7 @@ def command(
     copies: Annotated[int, Option(min=1)] = 1,
     spare: Annotated[float, Option(min=0, max=1024, help="Extra slots, as a fraction.")] = 0.1,
     skew: Annotated[float, Option(min=0, max=10, help="Zipf's exponent.")] = 1.0,
-    as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Plan a placement and a rebalance under Zipf load."""
     from moeserve.bench.planner import run

@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from moeserve.cli.bench_rows import AsJson
+
 
 def command(
     address: Annotated[str, Argument(help="HOST:PORT of the routers.")],
@@ -13,7 +15,7 @@ def command(
     proxy: Annotated[str | None, Option(help="HOST:PORT of Serve's gRPC proxy, if on.")] = None,
     tokens: Annotated[list[int], Option(min=1, help="A batch size; may be repeated.")] = [1, 256],  # noqa: B006
     repeats: Annotated[int, Option(min=1, help="The median of these counts.")] = 200,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Time a running Ray Serve application by each way in: direct, router, handle and proxy."""
     from moeserve.bench.ray_serve import measure

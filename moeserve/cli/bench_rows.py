@@ -1,10 +1,21 @@
-"""What the benchmark commands share: lists of counts in, a line per result out."""
+"""What the benchmark commands share: lists in, a line per result out."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+from typer import Option
 
 from moeserve.errors import InvalidRequest
+
+AsJson = Annotated[bool, Option("--json", help="Print a JSON line per result.")]
+
+
+def parse_cases(text: str, known: Sequence[str]) -> list[str]:
+    chosen = [case.strip() for case in text.split(",")]
+    if unknown := set(chosen) - set(known):
+        raise InvalidRequest(f"--cases {sorted(unknown)} must be some of {', '.join(known)}")
+    return chosen
 
 
 def parse_counts(option: str, text: str) -> list[int]:

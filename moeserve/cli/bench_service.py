@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from moeserve.cli.bench_rows import parse_counts, print_row
+from moeserve.cli.bench_rows import AsJson, parse_cases, parse_counts, print_row
 from moeserve.errors import InvalidRequest
 
 CASES = ("latency", "pooling", "prefill", "fanout", "wire")
@@ -23,7 +23,7 @@ def command(
     seconds: Annotated[float, Option(min=0.01, help="Of each measurement.")] = 1.0,
     vllm: Annotated[str, Option(help="Time vLLM's layer too: triton, deep_gemm or both.")] = "",
     plot: Annotated[Path | None, Option(help="Draw pooling here; needs matplotlib.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print a JSON line per result.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Time the data path and pooling, on random weights or against a running service."""
     import torch
@@ -32,9 +32,7 @@ def command(
     from moeserve.bench.service.run import Plan, run
     from moeserve.spec.scheme import Format
 
-    chosen = [case.strip() for case in cases.split(",")]
-    if unknown := set(chosen) - set(CASES):
-        raise InvalidRequest(f"--cases {sorted(unknown)} must be some of {', '.join(CASES)}")
+    chosen = parse_cases(cases, CASES)
     if plot:
         if "pooling" not in chosen:
             raise InvalidRequest("--plot draws the pooling case; add it to --cases")

@@ -26,7 +26,9 @@ def command(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Compare a model's predictions through the service with those of its 16-bit arithmetic."""
-    checkpoint = shared.open_checkpoint(model, revision)
+    from moeserve.checkpoint.source import Checkpoint
+
+    checkpoint = Checkpoint.open(model, revision)
     from moeserve.frontends.transformers import evaluation
     from moeserve.frontends.transformers.text import context_length, load_tokenizer
 

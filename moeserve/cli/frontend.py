@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -23,14 +22,6 @@ Quant = Annotated[str | None, Option(help="The experts' format in a new service.
 MxScaleRule = Annotated[str | None, Option(help="floor, ceil, even or rceil, for --quant mxfp8.")]
 Shards = Annotated[int | None, Option(help="Shards in a new service.")]
 Tp = Annotated[int | None, Option(help="Slices of each expert in a new service.")]
-
-
-def open_checkpoint(model: str, revision: str | None) -> "Checkpoint":
-    from moeserve.checkpoint.source import Checkpoint
-
-    if find_spec("transformers") is None:
-        raise InvalidRequest("this command needs the extra: pip install 'moeserve[transformers]'")
-    return Checkpoint.open(model, revision)
 
 
 @contextmanager

@@ -24,7 +24,9 @@ def command(
     """Stream a model's answer, with its experts in the service."""
     if temperature and not 1e-4 <= temperature <= 100:
         raise InvalidRequest(f"--temperature is {temperature}; use 0, or from 0.0001 to 100")
-    checkpoint = shared.open_checkpoint(model, revision)
+    from moeserve.checkpoint.source import Checkpoint
+
+    checkpoint = Checkpoint.open(model, revision)
     from moeserve.frontends.transformers import text
 
     tokenizer, limit = text.load_tokenizer(checkpoint), text.context_length(checkpoint)

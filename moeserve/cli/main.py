@@ -9,6 +9,7 @@ import typer
 from moeserve.cli import (
     admin,
     bench_chaos,
+    bench_everyday,
     bench_kernels,
     bench_loading,
     bench_planner,
@@ -32,8 +33,13 @@ _EXTRAS = {
 }
 
 # Rich tracebacks would show local variables, tokens among them.
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-bench = typer.Typer(no_args_is_help=True, help="Measure the kernels, the service or its failures.")
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+bench = typer.Typer(no_args_is_help=True, help="Measure speed, and what failures cost.")
 
 app.command("serve")(serve.command)
 app.command("generate")(generate.command)
@@ -47,6 +53,7 @@ bench.command("kernels")(bench_kernels.command)
 bench.command("operators")(bench_kernels.operators)
 bench.command("service")(bench_service.command)
 bench.command("loading")(bench_loading.command)
+bench.command("everyday")(bench_everyday.command)
 bench.command("planner")(bench_planner.command)
 bench.command("chaos")(bench_chaos.command)
 bench.command("ray-serve")(bench_ray_serve.command)

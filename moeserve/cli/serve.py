@@ -32,7 +32,9 @@ def command(
     mx_scale_rule: Annotated[
         str, _model("floor, ceil, even or rceil, for --quant mxfp8.")
     ] = Settings.mx_scale_rule,
-    shards: Annotated[int, _placing("All shards; a multiple of --tp.")] = Settings.shards,
+    shards: Annotated[
+        int | None, _placing("All shards; a multiple of --tp. By default, --tp times --copies.")
+    ] = None,
     tp: Annotated[int, _placing("Slices of each expert.")] = Settings.tp,
     copies: Annotated[int, _placing("Shards that hold each slice.")] = Settings.copies,
     device: Annotated[str, _placing("auto, cpu or cuda.")] = Settings.device,
@@ -73,7 +75,8 @@ def command(
     ] = Settings.linger,
 ) -> None:
     """Serve a model's experts until Ctrl-C or SIGTERM."""
-    Settings.parse(context.params)  # a typing mistake is reported before the slow imports
+    settings = {key: value for key, value in context.params.items() if value is not None}
+    Settings.parse(settings)  # a typing mistake is reported before the slow imports
     from moeserve.cli.progress import starting
 
     for number in _STOP_SIGNALS:
@@ -81,7 +84,7 @@ def command(
             signal.signal(number, _stop)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         with starting() as progress:
-            service = stack.enter_context(moeserve.serve(**context.params, progress=progress))
+            service = stack.enter_context(moeserve.serve(**settings, progress=progress))
         status = service.status()
         devices = ", ".join(sorted({shard["device"] for shard in status["shards"]}))
         print(

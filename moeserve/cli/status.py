@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
-from moeserve.cli.admin import Address
 from moeserve.errors import DeadlineExceeded, Unavailable
+from moeserve.spec.settings import Settings
 from moeserve.spec.text import runs
 
 if TYPE_CHECKING:
@@ -22,7 +22,9 @@ _COLOURS = {"ready": "green", "failed": "red", "restarting": "red"}
 
 
 def command(
-    address: Address,
+    address: Annotated[
+        str, Argument(metavar="HOST:PORT", envvar="MOESERVE_ADDRESS", help="A router.")
+    ] = f"{Settings.host}:{Settings.port}",
     as_json: Annotated[bool, Option("--json", help="Print JSON, a line per update.")] = False,
     watch: Annotated[bool, Option("--watch", help="Update each second until Ctrl-C.")] = False,
     timeout: Annotated[float, Option(min=0.001, help="Seconds to wait for an answer.")] = 10.0,
@@ -95,11 +97,15 @@ def _state(shard: dict[str, Any]) -> str:
 
 
 def _notes(status: dict[str, Any]) -> Iterable[str]:
-    uncovered = list((status.get("uncovered") or {}).items())
-    for layer, experts in uncovered[:_UNCOVERED_LINES]:
-        yield f"uncovered in layer {layer}: experts {runs(experts)}"
-    if len(uncovered) > _UNCOVERED_LINES:
-        yield f"and in {len(uncovered) - _UNCOVERED_LINES} more layers"
+    layers: dict[str, list[int]] = {}  # by the experts that they lack
+    for layer, experts in (status.get("uncovered") or {}).items():
+        layers.setdefault(runs(experts), []).append(int(layer))
+    groups = list(layers.items())
+    for experts, numbers in groups[:_UNCOVERED_LINES]:
+        noun = "layers" if len(numbers) > 1 else "layer"
+        yield f"uncovered in {noun} {runs(sorted(numbers))}: experts {experts}"
+    if rest := sum(len(numbers) for _, numbers in groups[_UNCOVERED_LINES:]):
+        yield f"and in {rest} more layers"
     if restarted := [
         f"shard {s['id']} x{s['restarts']}" for s in status["shards"] if s["restarts"]
     ]:

@@ -1,7 +1,6 @@
 """The service as a Ray Serve application: routers are its replicas, and an actor keeps the pool."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -22,9 +21,6 @@ _ON_THE_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
 
 def build(args: Mapping[str, Any]) -> serve.Application:
     """`args` are the fields of `Settings`. A `user_config` overrides `shards`, and does so live."""
-    # `user_config` is not known yet, so `shards` defaults to the least that can work.
-    with suppress(TypeError, ValueError):  # `Settings` says what is wrong
-        args = {"shards": max(1, int(args.get("tp", 1)) * int(args.get("copies", 1))), **args}
     settings = Settings.parse(args)
     if settings.ray_address:
         raise InvalidRequest("ray_address has no use here; give the address to `serve` itself")

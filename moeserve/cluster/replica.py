@@ -83,9 +83,6 @@ class Replica:
         forward = self._router.service.router.forward
         return await asyncio.to_thread(forward, layer, hidden, topk_ids, topk_weights, timeout)
 
-    async def address(self) -> str:
-        return self._router.service.address
-
     async def Forward(
         self, request: pb.ForwardRequest, grpc_context: RayServegRPCContext
     ) -> pb.ForwardResponse:

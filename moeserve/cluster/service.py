@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from moeserve.checkpoint.source import Checkpoint
-from moeserve.errors import Error
+from moeserve.errors import Error, InvalidRequest
 from moeserve.router.service import RouterService
 from moeserve.spec.capacity import check_total
 from moeserve.spec.settings import Settings, ports_from
@@ -132,9 +132,14 @@ class Service:
 
 def _check_this_machine(settings: Settings, checkpoint: Checkpoint) -> None:
     gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()
+    if settings.device == "cuda" and not gpus:
+        cause = "finds no GPU here" if torch.version.cuda else "is a build without CUDA"
+        raise InvalidRequest(
+            f"--device is cuda, but torch {torch.__version__} {cause}; mend that, or use cpu"
+        )
     if gpus:
         memory = sum(torch.cuda.get_device_properties(gpu).total_memory for gpu in range(gpus))
         check_total(checkpoint.spec, replace(settings, device="cuda"), memory, "GPU memory here")
-    elif settings.device != "cuda":
+    else:
         memory = psutil.virtual_memory().available
         check_total(checkpoint.spec, replace(settings, device="cpu"), memory, "free memory here")

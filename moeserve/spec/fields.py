@@ -28,12 +28,16 @@ def wrong(key: str, value: object, expected: str) -> CheckpointError:
 def optional(config: Config, key: str, kind: type[T]) -> T | None:
     """The value, or None if it is missing or null."""
     value = config.get(key)
+    return None if value is None else _typed(key, value, kind)
+
+
+def _typed(key: str, value: Any, kind: type[T]) -> T:
     # JSON has one kind of number, so tools that rewrite a file turn 7.0 into 7 and back.
     if kind is float and type(value) is int and abs(value) < 1e300:
         value = float(value)
     elif kind is int and type(value) is float and value.is_integer():
         value = int(value)
-    if value is not None and type(value) is not kind:
+    if type(value) is not kind:
         raise wrong(key, value, _NOUNS[kind])
     return value
 
@@ -44,11 +48,7 @@ def section(config: Config, key: str) -> Config:
 
 def items(config: Config, key: str, kind: type[T]) -> list[T]:
     """A list of one kind of value; empty if it is missing."""
-    values = optional(config, key, list) or []
-    for value in values:
-        if type(value) is not kind:
-            raise wrong(f"{key} entry", value, _NOUNS[kind])
-    return values
+    return [_typed(f"{key} entry", value, kind) for value in optional(config, key, list) or []]
 
 
 def size(config: Config, *keys: str, most: int = 1 << 20) -> int:

@@ -93,6 +93,9 @@ class Settings:
             )
         if "model" not in values:
             raise InvalidRequest("the setting model is missing; give a folder or a model's name")
+        if "shards" not in values:  # the fewest that can work; `__post_init__` checks the factors
+            tp, copies = (_typed(name, int, values.get(name, 1)) for name in ("tp", "copies"))
+            values = {**values, "shards": min(max(1, tp * copies), MAX_SHARDS)}
         return cls(**values)
 
 

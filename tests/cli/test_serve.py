@@ -2,10 +2,13 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
+from uuid import uuid4
 
 import psutil
 import pytest
@@ -13,9 +16,11 @@ import pytest
 from moeserve.bench.chaos_faults import free_port
 from moeserve.wire.address import is_loopback
 from tests import synthetic
+from tests.manual import blocks
 from tests.services import check_answers, wait_for
 
 COMMAND = [sys.executable, "-m", "moeserve"]
+_WRONG_TOKEN = "import os; os.environ['MOESERVE_ADMIN_TOKEN'] = 'wrong'"
 
 
 def moeserve(*arguments, prelude=""):
@@ -94,6 +99,17 @@ def test_a_ray_cluster_that_is_not_there_is_named(model):
     assert result.stderr.startswith(f"error: cannot reach the Ray cluster at {ray}")
 
 
+def test_asking_for_a_gpu_where_there_is_none_names_the_cause(model):
+    hidden = "import os; os.environ['CUDA_VISIBLE_DEVICES'] = ''"
+    result = moeserve("serve", model.folder, "--port=0", "--device=cuda", prelude=hidden)
+    assert result.stderr.startswith("error: --device is cuda, but torch ")
+
+
+def test_status_asks_the_address_that_frontends_use():
+    result = moeserve("status", prelude="import os; os.environ['MOESERVE_ADDRESS'] = 'nowhere'")
+    assert "'nowhere' is not HOST:PORT" in result.stderr
+
+
 def test_a_missing_extra_is_named(model):
     result = moeserve("serve", model.folder, prelude="sys.modules['ray'] = None")
     assert result.returncode == 1
@@ -144,6 +160,35 @@ def test_sigterm_during_the_start_leaves_no_process(model, moment):
         _, errors = process.communicate(timeout=120)
     assert (process.returncode, "Traceback" in errors) == (0, False)
     assert started_by(model) == []
+
+
+@pytest.mark.slow
+def test_the_manuals_secure_service_shows_its_tokens_in_no_log_status_or_command_line(
+    model, tmp_path, monkeypatch
+):
+    *setup, start = blocks("docs/security.md", "sh")[0].strip().splitlines()
+    script = "\n".join([*setup, f"{start.partition(' moeserve serve')[0]} env"])
+    printed = subprocess.check_output(["bash", "-ec", script], cwd=tmp_path, text=True)
+    variables = dict(re.findall(r"^(MOESERVE_T(?:OKEN|LS_\w+))=(.*)", printed, re.MULTILINE))
+    variables |= {"MOESERVE_SECOND_TOKEN": uuid4().hex, "MOESERVE_ADMIN_TOKEN": uuid4().hex}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+
+    with serving(model, "--port=0") as process:
+        address = process.stdout.readline().split()[-1]
+        check_answers(address, model)
+        assert moeserve("scale", address, "--shards=2").returncode == 0
+        assert "token" in moeserve("status", address, prelude=_WRONG_TOKEN).stderr
+        commands = " ".join(word for other in started_by(model) for word in other.cmdline())
+        logs = Path(re.findall(r"--log_dir=(\S+)", commands)[0])
+        seen = [commands, moeserve("status", address, "--json").stdout]
+        process.terminate()
+        seen += process.communicate(timeout=120)
+    seen += [path.read_text(errors="replace") for path in logs.rglob("*") if path.is_file()]
+    assert '"ready": true' in seen[1] and len(seen) > 10
+    secrets = [value for name, value in variables.items() if name.endswith("TOKEN")]
+    assert len(secrets) == 3
+    assert not any(secret in text for secret in secrets for text in seen)
 
 
 @pytest.mark.slow

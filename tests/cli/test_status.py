@@ -42,6 +42,17 @@ def test_status_shows_placement_load_and_what_is_wrong():
     ]
 
 
+def test_layers_that_lack_the_same_experts_share_a_line():
+    uncovered = {"0": [1], "1": [2], "2": [1], "3": [1], "4": [3], "5": [4], "6": [5], "7": [5]}
+    assert lines({"ready": False, "shards": [], "uncovered": uncovered})[1:] == [
+        "uncovered in layers 0, 2-3: experts 1",
+        "uncovered in layer 1: experts 2",
+        "uncovered in layer 4: experts 3",
+        "uncovered in layer 5: experts 4",
+        "and in 2 more layers",
+    ]
+
+
 def test_a_service_with_no_controller_yet_is_shown_as_not_ready():
     assert lines({"ready": False, "shards": []}) == ["not ready"]
 

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import signal
 import tempfile
 from contextlib import ExitStack
@@ -24,18 +25,18 @@ CONFIG = (ROOT / "deploy/serve.yaml").read_text()
 MODEL = yaml.safe_load(CONFIG)["applications"][0]["args"]["model"]
 
 THROUGH_A_HANDLE = """
-import pytest, ray, moeserve
-from ray import serve
+import pytest, moeserve
 from moeserve.kernels.reference import relative_error
 from tests import synthetic
+from tests.manual import run_example
 
 model = synthetic.build()
 batch = model.batch()
-ray.init(log_to_driver=False)
-handle = serve.get_app_handle("moeserve")
-print(float(relative_error(handle.forward.remote(1, *batch).result(), model.reference(1, *batch))))
+names = dict(zip(("hidden", "topk_ids", "topk_weights"), batch))
+ran = run_example("docs/deployment.md", layer=1, **names)
+print("error", relative_error(ran["y"], model.reference(1, *batch)))
 with pytest.raises(moeserve.InvalidRequest, match="layer 7"):
-    handle.forward.remote(7, *batch).result()
+    ran["handle"].forward.remote(7, *batch).result()
 """
 
 
@@ -177,7 +178,7 @@ def test_serve_run_answers_by_both_routes_and_through_a_handle(deployed, model):
         check_answers(deployed.address, model, route=route)
     assert len(deployed.status()["shards"]) == 2
     printed = run("python", "-c", THROUGH_A_HANDLE, env=deployed.environment, cwd=ROOT)
-    assert float(printed) < 0.06
+    assert float(re.findall(r"^error (.*)", printed, re.MULTILINE)[0]) < 0.06
 
 
 @pytest.mark.slow

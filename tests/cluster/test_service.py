@@ -24,6 +24,7 @@ from moeserve.spec.settings import Settings
 from moeserve.v1 import experts_pb2, experts_pb2_grpc
 from moeserve.wire.credentials import Credentials
 from tests import synthetic
+from tests.manual import run_example
 from tests.services import CONTRACT, LONG, GatedCheckpoint, check_answers, running, wait_for
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -59,6 +60,12 @@ def test_answers_meet_the_contract_on_1_to_4_shards(tmp_path, format, tp):
         pids = {shard["pid"] for shard in service.status()["shards"]}
     assert len(pids) == shards
     wait_for(lambda: not any(map(running, pids)))
+
+
+@slow
+def test_the_manuals_example_serves_two_copies_of_two_slices(tmp_path, capsys):
+    run_example("docs/operation.md", model=synthetic.write(tmp_path).folder)
+    assert capsys.readouterr().out.count("'state': 'ready'") == 4 + 1  # and the controller
 
 
 def test_a_slow_load_is_not_ready_not_killed_and_split_on_block_edges(tmp_path):
@@ -179,7 +186,7 @@ def test_a_port_in_use_is_named(traffic_model):
         ({"host": "0.0.0.0"}, "needs a token .* or --insecure"),
         ({"shard": 2}, "unknown setting shard"),
         ({"device": "cpu", "gpus_per_shard": 0.5}, "--gpus-per-shard needs GPUs"),
-        ({"device": "cuda", "shards": 99, "gpus_per_shard": 1}, "cannot place 99 .* need 1 GPU"),
+        ({"device": "cpu", "shards": 2, "shard_resource": "x"}, "cannot place 2 .* need 1 x each"),
         ({"ray_address": "127.0.0.1:1"}, "connected to another Ray cluster"),
     ],
 )

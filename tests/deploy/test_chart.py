@@ -129,6 +129,8 @@ def test_the_chart_and_the_image_name_the_same_versions_and_formats_as_the_packa
     assert f"ARG RAY_VERSION={default.cluster['rayVersion']}\n" in dockerfile
     schema = (CHART / "values.schema.json").read_text()
     assert [quant for quant in QUANTS if f'"{quant}"' not in schema] == []
+    names = json.loads(schema)["properties"]["settings"]["propertyNames"]["enum"]
+    assert names == list(vars(Settings("m")))
 
 
 @pytest.mark.parametrize(
@@ -142,6 +144,7 @@ def test_the_chart_and_the_image_name_the_same_versions_and_formats_as_the_packa
         ({"shards": 2, "tp": 2, "copies": 2}, "needs at least 4 shards"),
         ({"shards": 4, "copies": 2, "shard": {"maxPerNode": 3}}, "use at most 2"),
         ({"settings": {"port": 1}}, "settings.port is set by the chart"),
+        ({"settings": {"rebalance-every": 60}}, "rebalance-every"),
         ({"faultTolerance": {"redis": {"address": "redis:6379"}}}, "redis-password"),
         ({"head": {"objectStore": "10Mi"}}, "below Ray's minimum"),
         ({"head": {"objectStore": "10GB"}}, "objectStore"),

@@ -1,6 +1,7 @@
 """The dashboard and the alert rules, against the metrics that a real pool exports."""
 
 import json
+import os
 import re
 import subprocess
 
@@ -11,8 +12,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from moeserve.bench.chaos_faults import free_port
 from tests import synthetic
-from tests.deploy.chart import BIN, ROOT
+from tests.deploy.chart import BIN, ROOT, run
 from tests.deploy.head import http
+from tests.manual import blocks
 from tests.pools import pool
 from tests.services import check_answers, wait_for
 
@@ -58,6 +60,14 @@ def test_they_select_only_label_values_that_can_occur(served):
     selectors = re.findall(r'(\w+)=~?"([\w|]+)"', text)
     used = {(label, value) for label, values in selectors for value in values.split("|")}
     assert used and used - known == set()
+
+
+@pytest.mark.slow
+def test_the_grpcurl_examples_run(served):
+    script = blocks("docs/monitoring.md", "sh")[0].replace("127.0.0.1:50051", served[0].address)
+    printed = run("bash", "-ec", script, env={"PATH": f"{BIN}:{os.environ['PATH']}"})
+    for expected in ('"SERVING"', '"fingerprint": "', "message ForwardRequest {"):
+        assert expected in printed
 
 
 def test_the_docs_list_every_metric_and_alert(served):

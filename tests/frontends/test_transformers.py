@@ -146,3 +146,7 @@ def test_the_last_positions_logits_need_no_copy_of_the_vocabulary(qwen):
         model(input_ids=torch.ones(3, 5, dtype=torch.long), logits_to_keep=1)
     batched = [3, *model.lm_head.weight.T.shape]
     assert not [event.name for event in profile.events() if batched in event.input_shapes]
+
+
+def test_the_older_name_of_dtype_is_not_ignored(qwen):
+    assert load_model(*qwen, torch_dtype=torch.float32).dtype == torch.float32

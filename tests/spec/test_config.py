@@ -108,6 +108,7 @@ def test_a_dense_model_is_called_dense():
 
 def test_whole_numbers_written_as_floats_are_read():
     assert describe(BASE | {"num_experts": 8.0}) == describe(BASE)
+    assert formats(FP8 | {"weight_block_size": [128.0, 128.0]}) == formats(FP8)
 
 
 @pytest.mark.parametrize(

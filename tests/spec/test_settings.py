@@ -12,6 +12,10 @@ def test_text_from_a_command_line_becomes_typed_values():
     assert Settings.parse({"model": "m", "insecure": "false"}).insecure is False
 
 
+def test_the_shard_count_defaults_to_the_fewest_that_can_work():
+    assert Settings.parse({"model": "m", "tp": "2", "copies": 3}).shards == 6
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [
@@ -23,6 +27,8 @@ def test_text_from_a_command_line_becomes_typed_values():
         ({"shards": None}, "whole number"),
         ({"shards": 3, "tp": 2}, "use --shards 2, 4, 6"),
         ({"shards": 2, "tp": 2, "copies": 2}, "use --shards 4, 6, 8"),
+        ({"tp": 0}, "--tp is 0"),
+        ({"copies": 10**9}, "--copies is 1000000000"),
         ({"port": 70000}, "--port is 70000"),
         ({"spare": "nan"}, "--spare is nan"),
         ({"gpus_per_shard": 2}, "--gpus-per-shard is 2.0"),

@@ -14,7 +14,7 @@
   "tls_ca" "/etc/moeserve/ca.crt"
 ) }}
 {{- range $key, $_ := .Values.settings }}
-  {{- if or (hasKey $own $key) (has $key (list "shards" "revision" "gpus_per_shard")) }}
+  {{- if or (hasKey $own $key) (has $key (list "shards" "revision" "gpus_per_shard" "ray_address")) }}
     {{- fail (printf "settings.%s is set by the chart: remove it, and see values.yaml" $key) }}
   {{- end }}
 {{- end }}

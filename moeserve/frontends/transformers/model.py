@@ -35,6 +35,7 @@ def load_model(
     The experts' weights are never loaded. `timeout` is how many seconds a layer waits for the
     service; `options`, such as `attn_implementation`, go to transformers' `from_pretrained`.
     """
+    dtype = options.pop("torch_dtype", dtype)  # transformers would drop its older name silently
     checkpoint = Checkpoint.open(model, revision)
     client = Target(address, checkpoint.fingerprint, route, timeout).connect(token)
     try:

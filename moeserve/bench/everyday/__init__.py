@@ -1,0 +1,1 @@
+"""What a user waits for, apart from kernels and the data path."""
