@@ -13,6 +13,20 @@ def cached(model: str, commit: str, name: str) -> Path | None:
     return Path(path) if isinstance(path, str) else None
 
 
+def may_have(model: str, commit: str, name: str) -> bool:
+    """Asks once. Without a network, `download` would keep trying for half a minute."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+    from huggingface_hub.errors import HfHubHTTPError
+
+    try:
+        get_hf_file_metadata(hf_hub_url(model, name, revision=commit))
+    except HfHubHTTPError as error:
+        return error.response.status_code != HTTPStatus.NOT_FOUND
+    except Exception:  # out of reach, in its HTTP library's words
+        return False
+    return True
+
+
 def download(model: str, revision: str, name: str) -> Path | None:
     """None if the repository has no such file, or if offline, the cache."""
     from huggingface_hub import hf_hub_download

@@ -71,8 +71,7 @@ class TensorIndex:
         # A tensor's row in those two, or its file's name until that header is parsed.
         self._places: dict[str, Any] = {}
         # Like transformers, prefer the single file to an index left behind by an earlier save.
-        single = files.commit is None and files.find(SINGLE_FILE)
-        if not single and (path := files.find(INDEX)):
+        if not files.at_hand(SINGLE_FILE) and (path := files.find(INDEX)):
             self._places = _read_weight_map(path)
             return
         try:

@@ -3,6 +3,7 @@
 import hashlib
 import pickle
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -114,6 +115,29 @@ def test_a_downloaded_model_loads_offline(hub, monkeypatch):
     checkpoint = Checkpoint.open(NAME)
     assert checkpoint.fingerprint == Checkpoint.open(model.folder).fingerprint
     assert torch.equal(checkpoint.read(1, [7]).up[0].dequantize(), model.weights[1][1][7])
+
+
+def test_a_downloaded_model_opens_without_retrying_a_hub_that_is_out_of_reach(hub, monkeypatch):
+    model = synthetic.write(hub.root / FIRST, "bf16")
+    Checkpoint.open(NAME).download()
+    hub.shutdown()
+    hub.server_close()
+    monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("it waited to try again"))
+    assert Checkpoint.open(NAME).fingerprint == Checkpoint.open(model.folder).fingerprint
+
+
+def test_modelopts_own_config_file_is_fetched(hub):
+    folder = synthetic.write(hub.root / FIRST, "bf16").folder
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    assert Checkpoint.open(NAME).stored.format == "fp8-tensor"
+
+
+def test_a_link_or_the_caches_folder_is_answered_with_the_name(hub):
+    synthetic.write(hub.root / FIRST)
+    Checkpoint.open(NAME)
+    for model in f"https://huggingface.co/{NAME}/tree/main", hub.root / "cache/models--org--model":
+        with pytest.raises(CheckpointError, match=f"(name, |cache of ){NAME}"):
+            Checkpoint.open(model)
 
 
 def test_a_format_that_is_not_served_is_refused_before_any_download(hub):
