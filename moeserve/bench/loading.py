@@ -69,7 +69,7 @@ def measure(
         for plan in placement.shards
     ]
     seconds: dict[str, float] = {}
-    peak_layers = 0.0
+    memory: list[tuple[float, float]] = []
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(shards, context) as pool:
         barrier = manager.Barrier(shards)
@@ -77,9 +77,10 @@ def measure(
             jobs = [
                 pool.submit(_run, stage, share, barrier, paths if cold else []) for share in shares
             ]
-            times, peaks = zip(*(job.result() for job in jobs), strict=True)
+            times, peaks, rests = zip(*(job.result() for job in jobs), strict=True)
             seconds[stage] = min(max(times), seconds.get(stage, max(times)))
-            peak_layers = max(peak_layers, *peaks) if stage == "load" else peak_layers
+            if stage == "load":
+                memory += zip(peaks, rests, strict=True)
     return {
         "format": checkpoint.stored.format,
         "served_format": checkpoint.spec.format,
@@ -92,7 +93,9 @@ def measure(
         **{f"{stage}_seconds": round(value, 3) for stage, value in seconds.items()},
         "read_ratio": round(seconds["plain"] / seconds["read"], 3),
         "load_ratio": round(seconds["plain"] / seconds["load"], 3),
-        "peak_layers": round(peak_layers, 2),  # host memory beyond what is kept, in own layers
+        # Host memory beyond the weights, in layers of a shard's share: the most, and what stays.
+        "peak_layers": round(max(memory)[0], 2),
+        "staying_layers": round(max(memory)[1], 2),
     }
 
 
@@ -103,7 +106,7 @@ def evict(paths: list[Path]) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _run(stage: str, share: Share, barrier: Barrier, evicted: list[Path]) -> tuple[float, float]:
+def _run(stage: str, share: Share, barrier: Barrier, evicted: list[Path]) -> tuple[float, ...]:
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // share.shards))
     try:
         work = _prepare(stage, share)
@@ -113,7 +116,7 @@ def _run(stage: str, share: Share, barrier: Barrier, evicted: list[Path]) -> tup
     if barrier.wait() == 0:
         evict(evicted)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = _peak_bytes()
+    before = _memory("VmRSS")
     barrier.wait()
     start = time.perf_counter()
     kept = work()
@@ -122,11 +125,11 @@ def _run(stage: str, share: Share, barrier: Barrier, evicted: list[Path]) -> tup
     seconds = time.perf_counter() - start
     spec, experts = share.checkpoint.spec, max(map(len, share.experts.values()))
     layer = slot_bytes(spec, LAYOUTS[spec.format], len(share.rows)) * experts
-    return seconds, (_peak_bytes() - before - kept) / layer
+    return seconds, *((_memory(field) - before - kept) / layer for field in ("VmHWM", "VmRSS"))
 
 
-def _peak_bytes() -> int:
-    return 1024 * int(re.findall(r"VmHWM:\s+(\d+) kB", Path("/proc/self/status").read_text())[0])
+def _memory(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[0])
 
 
 def read_plainly(paths: list[Path], part: int, parts: int) -> int:

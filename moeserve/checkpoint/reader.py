@@ -20,6 +20,8 @@ from moeserve.spec.scheme import Format, ScaleRule
 
 # Of each projection, converted at a time. A CPU wants them in its cache, and a GPU few launches.
 _STEP_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 25}
+_GPU_STEPS = 5  # at least, so that the host holds only a part of what is asked for
+_FINAL = ("F8_E4M3", "BF16")  # dtypes that need no converting
 
 
 class Target(NamedTuple):
@@ -120,15 +122,15 @@ def _locate(
 def _read_in_steps(
     files: ModelFiles, projections: Sequence[Projection], rows: range, target: Target
 ) -> list[Matrix]:
-    """Whatever needs converting goes a few experts at a time, to bound the temporaries."""
+    """A few experts at a time, to bound the memory on the way."""
     gate = projections[0]
     count, inner = len(gate.values.entries), len(gate.rows)
+    as_stored, on_host = target.format is gate.format, target.device.type == "cpu"
     step = _STEP_ELEMENTS[target.device.type] // (inner * gate.shape[1])
-    if target.format is not gate.format:
-        step = min(step, count * len(rows) // inner)  # it may read beyond the slice
-    elif gate.values.first.dtype in ("F8_E4M3", "BF16") and not gate.transposed:
+    share = 1 if as_stored else len(rows) / inner  # quantizing may read beyond the slice
+    step = max(1, min(step, int(count * share / (1 if on_host else _GPU_STEPS))))
+    if on_host and as_stored and gate.values.first.dtype in _FINAL and not gate.transposed:
         step = count
-    step = max(step, 1)
     if step >= count:
         return _read(files, projections, rows, target)
     for start in range(0, count, step):

@@ -58,8 +58,8 @@ def _loading_text(result: dict[str, Any]) -> str:
         seconds = result[f"{stage}_seconds"]
         rate, ratio = result["bytes"] / max(seconds, 1e-3) / 1e9, result.get(f"{stage}_ratio", 1)
         lines.append(f"{stage:<6}{seconds:8.2f} s {rate:7.2f} GB/s {ratio:6.0%}")
-    peak = f"{result['peak_layers']} layers of a shard's share"
-    return "\n".join([*lines, f"peak host memory beyond what is kept: {peak}"])
+    peak = f"{result['peak_layers']} layers of a shard's share; {result['staying_layers']} stay"
+    return "\n".join([*lines, f"peak host memory beyond the weights: {peak}"])
 
 
 def _starting_text(row: dict[str, Any]) -> str:

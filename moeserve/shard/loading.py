@@ -1,5 +1,6 @@
 """Fills a store from a source, keeping the disk busy and little in between."""
 
+import ctypes
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -15,8 +16,12 @@ from moeserve.spec.model import ModelSpec
 Experts = Mapping[int, Sequence[int]]  # by layer
 
 READERS = 3  # layers at a time: while one reader converts, the others keep the disk busy
-_BATCHES = 5  # in a layer, at least. Even in 16 bits, the readers then hold about one layer.
-_BATCH_WEIGHTS = 32 << 20
+_BATCHES = 5  # in a layer, on a CPU. Even in 16 bits, the readers then hold about one layer.
+# The most in a batch. Storing one makes a GPU's host wait many times, so there they are large.
+_BATCH_WEIGHTS = {"cpu": 32 << 20, "cuda": 128 << 20}
+
+# glibc keeps the gaps that temporaries leave between weights, unless it is asked for them.
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda keep: 0)
 
 
 class Source(Protocol):
@@ -43,25 +48,26 @@ def load(
     progress: Progress | None = None,
 ) -> None:
     """Each reader goes through a layer in order, which a disk serves best, a batch at a time."""
-    putting, stop = threading.Lock(), threading.Event()
-    most = _BATCH_WEIGHTS // (3 * source.spec.hidden * len(rows))
+    stop = threading.Event()
+    most = _BATCH_WEIGHTS[device.type] // (3 * source.spec.hidden * len(rows))
 
     def load_layer(layer: int, ids: Sequence[int]) -> None:
-        size = max(1, min(len(ids) // _BATCHES, most))
+        size = max(1, min(most, len(ids) // _BATCHES if device.type == "cpu" else len(ids)))
         for start in range(0, len(ids), size):
             if stop.is_set():
                 return
             batch = ids[start : start + size]
-            weights = source.read(layer, batch, rows, device)
-            with putting:
-                store.put(layer, batch, weights)
-            del weights
+            putting.submit(
+                store.put, layer, batch, source.read(layer, batch, rows, device)
+            ).result()
 
-    with ThreadPoolExecutor(readers, "load") as pool:
+    # One thread stores, so that what is kept does not share a heap with the readers' buffers.
+    with ThreadPoolExecutor(1, "store") as putting, ThreadPoolExecutor(readers, "read") as reading:
         try:
-            layers = [pool.submit(load_layer, *each) for each in experts.items()]
+            layers = [reading.submit(load_layer, *each) for each in experts.items()]
             for done, layer in enumerate(as_completed(layers), 1):
                 layer.result()
+                _trim_heap(0)
                 if progress:
                     progress("load", done, len(layers))
         finally:
