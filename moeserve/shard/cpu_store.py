@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
 from moeserve.kernels.reference import DenseExpert, dense_experts, run_experts
 from moeserve.kernels.weights import ExpertWeights
@@ -24,6 +24,11 @@ def _pack(matrix: Tensor) -> Tensor:
 
 
 def _project(rows: Tensor, matrix: Tensor) -> Tensor:
+    # oneDNN compiles a kernel for each row count and keeps it, at about 0.5 ms and 0.5 MiB. Counts
+    # are rounded up to four significant bits, which leaves 64 of them.
+    count = len(rows)
+    if extra := -count % (1 << max(count.bit_length() - 4, 0)):
+        return _project(pad(rows, (0, 0, 0, extra)), matrix)[:count]
     if not matrix.is_mkldnn:
         return linear(rows, matrix)
     return torch.ops.mkldnn._linear_pointwise.default(rows, matrix, None, "none", [], "")

@@ -26,3 +26,17 @@ def test_packed_and_plain_weights_give_each_tokens_sum(tokens, packing, monkeypa
     expected = (each[ids, torch.arange(tokens)[:, None]] * routing[..., None]).sum(1)
     assert relative_error(out, expected) < 0.01
     assert store.weight_bytes == 3 * 2 * SPEC.experts * SPEC.hidden * SPEC.intermediate
+
+
+def test_few_row_counts_reach_the_library_that_keeps_a_kernel_for_each(monkeypatch):
+    counts = set()
+
+    def linear(rows, matrix):
+        counts.add(len(rows))
+        return rows
+
+    monkeypatch.setattr(cpu_store, "linear", linear)
+    for count in range(1, 1025):
+        rows = torch.randn(count, 1)
+        assert torch.equal(cpu_store._project(rows, rows), rows)
+    assert len(counts) == 64
