@@ -113,7 +113,8 @@ def run_experts(
         h = round_to_fp8(h, BLOCK) if fp8_activations else h
         y = through(h.to(dtype), sizes, [e.down for e in used])
         _add_biases(y, sizes, [e.down_bias for e in used])
-        out.index_add_(0, tokens, y if spec.weight_on_input else y.mul_(routing))
+        # Given int64 indices, a CPU would sort them first, on all its threads.
+        out.index_add_(0, tokens.int(), y if spec.weight_on_input else y.mul_(routing))
     return out
 
 

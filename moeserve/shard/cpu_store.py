@@ -26,7 +26,7 @@ def _pack(matrix: Tensor) -> Tensor:
 def _project(rows: Tensor, matrix: Tensor) -> Tensor:
     # oneDNN compiles a kernel for each row count and keeps it, at about 0.5 ms and 0.5 MiB. Counts
     # are rounded up to four significant bits, which leaves 64 of them.
-    count = len(rows)
+    count = rows.shape[0]
     if extra := -count % (1 << max(count.bit_length() - 4, 0)):
         return _project(pad(rows, (0, 0, 0, extra)), matrix)[:count]
     if not matrix.is_mkldnn:
