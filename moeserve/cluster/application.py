@@ -8,10 +8,10 @@ import ray
 from ray import serve
 from ray.serve.config import DeploymentActorConfig
 
+from moeserve.cluster.devices import with_device
 from moeserve.cluster.job import Job, open_checkpoint
 from moeserve.cluster.keeper import Keeper
 from moeserve.cluster.replica import POOL, Replica
-from moeserve.cluster.runtime import with_device
 from moeserve.errors import Error, InvalidRequest
 from moeserve.spec.settings import Settings
 

@@ -13,9 +13,10 @@ import numpy as np
 import ray
 from ray.experimental import internal_kv
 
+from moeserve.cluster.devices import unplaceable
 from moeserve.cluster.job import Experts, Job, Order, View
 from moeserve.cluster.member import PREFIX, Member
-from moeserve.cluster.runtime import actor_names, unplaceable
+from moeserve.cluster.runtime import actor_names
 from moeserve.errors import Unavailable
 from moeserve.spec.balancing import imbalance, rebalance
 from moeserve.spec.capacity import fit

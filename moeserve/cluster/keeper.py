@@ -77,7 +77,7 @@ class Keeper:
 
     def _keep(self) -> None:
         told = None
-        patience = _START_S
+        patience: float = _START_S
         while not self._closed.is_set() and not self._failure:
             try:
                 if self._controller is None:
@@ -88,7 +88,7 @@ class Keeper:
                 job = self._job
                 beat = self._controller.keep.remote(self._id, None if job is told else job)
                 if self._answered(beat, patience):
-                    told, patience = job, int(job.settings.frozen_after)
+                    told, patience = job, job.settings.frozen_after
                 elif not self._closed.is_set():
                     self._end_silent_controller()
             except (RayError, OSError, ValueError) as error:
@@ -106,8 +106,8 @@ class Keeper:
         elif not own_node()["Alive"]:
             self._controller = None
 
-    def _answered(self, answer: Any, seconds: int) -> bool:
-        for _ in range(seconds):  # in ticks, so that a pause of this process does not count
+    def _answered(self, answer: Any, seconds: float) -> bool:
+        while (seconds := seconds - 1) >= 0:  # in ticks: a pause of this process does not count
             with suppress(GetTimeoutError):
                 ray.get(answer, timeout=1)
                 return True

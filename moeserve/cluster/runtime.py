@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import os
 import shutil
 import signal
@@ -13,7 +12,6 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -24,7 +22,6 @@ from ray.exceptions import RayError
 from moeserve.cluster import head
 from moeserve.cluster.head import OBJECT_STORE_BYTES
 from moeserve.errors import InvalidRequest, Unavailable
-from moeserve.spec.settings import Settings
 from moeserve.wire.address import split
 
 SHARED_MEMORY = "/dev/shm"
@@ -73,41 +70,6 @@ def connected(address: str | None) -> Iterator[None]:
 
 def will_embed(address: str | None) -> bool:
     return _Session.address == "embedded" if ray.is_initialized() else address is None
-
-
-def with_device(settings: Settings) -> Settings:
-    """Settle `auto`. An embedded Ray cannot grow, so what it lacks is refused at once."""
-    gpus = ray.cluster_resources().get("GPU", 0)
-    if settings.device == "auto":
-        settings = replace(settings, device="cuda" if gpus else "cpu")
-    if settings.device == "cpu" and settings.gpus_per_shard:
-        raise InvalidRequest("--gpus-per-shard needs GPUs, and the shards would run on the CPU")
-    if _Session.address == "embedded":
-        if settings.device == "cuda" and gpus and not settings.gpus_per_shard:
-            # Rounded down, since Ray counts in ten-thousandths and three thirds must fit.
-            share = math.floor(1000 / math.ceil(settings.shards / gpus)) / 1000
-            settings = replace(settings, gpus_per_shard=share)
-        fitting = gpus * (1.0001 // (settings.gpus_per_shard or 1))
-        if settings.shard_resource or (settings.device == "cuda" and settings.shards > fitting):
-            raise unplaceable(settings)
-    return settings
-
-
-def unplaceable(settings: Settings, waiting: int = 0) -> InvalidRequest:
-    each = {"GPU": settings.gpus_per_shard or 1} if settings.device == "cuda" else {}
-    each |= {settings.shard_resource: 1} if settings.shard_resource else {}
-    total, free = ray.cluster_resources(), ray.available_resources()
-    needs = (
-        " and ".join(f"{amount:g} {name}" for name, amount in each.items()) or "a node with CPUs"
-    )
-    has = " and ".join(
-        f"{total.get(name, 0):g} {name} ({free.get(name, 0):g} free)" for name in each or ["CPU"]
-    )
-    waited = f"{waiting} had no place after {settings.placement_timeout:g} s; " if waiting else ""
-    return InvalidRequest(
-        f"cannot place {settings.shards} shard(s) that need {needs} each: {waited}"
-        f"the Ray cluster has {has}; add nodes, or lower --shards or --gpus-per-shard"
-    )
 
 
 def actor_names(namespace: str) -> set[str]:

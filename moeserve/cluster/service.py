@@ -23,10 +23,11 @@ try:
 except ModuleNotFoundError:
     raise Error("serving needs Ray: pip install 'moeserve[server]'") from None
 
+from moeserve.cluster.devices import with_device
 from moeserve.cluster.job import Job, credentials_for, open_checkpoint
 from moeserve.cluster.keeper import Keeper
 from moeserve.cluster.link import Link
-from moeserve.cluster.runtime import connected, will_embed, with_device
+from moeserve.cluster.runtime import connected, will_embed
 
 Progress = Callable[[dict[str, Any]], None]  # is given the status, again and again, until ready
 

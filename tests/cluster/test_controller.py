@@ -93,6 +93,13 @@ def test_a_new_controller_adopts_the_shards_while_traffic_goes_on(service, traff
     assert (pids(service), placement(service)) == before
 
 
+@pytest.mark.slow
+def test_a_dead_controller_is_replaced_even_if_silence_never_counts(traffic_model):
+    with moeserve.serve(traffic_model, device="cpu", port=0, frozen_after="inf") as service:
+        os.kill(controller := service.status()["controller"]["pid"], signal.SIGKILL)
+        wait_until_well(service, without=controller)
+
+
 def heat(client, service, case):
     """In each layer, load two experts that only one shard holds, until the controller knows."""
 
