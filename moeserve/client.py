@@ -1,6 +1,5 @@
 """What a frontend calls."""
 
-import json
 import logging
 import random
 import secrets
@@ -23,15 +22,16 @@ from moeserve.errors import (
     Unavailable,
     WrongModel,
 )
-from moeserve.router.batch import Batch, check
-from moeserve.router.call import Call, Cancelled
+from moeserve.router.batch import check
+from moeserve.router.call import Call
 from moeserve.router.link import name_of
-from moeserve.router.remote import Relay, Routers
+from moeserve.router.remote import Relay
 from moeserve.router.router import FROZEN_AFTER, Router
-from moeserve.v1 import admin_pb2
 from moeserve.v1.experts_pb2 import DescribeRequest, DescribeResponse
+from moeserve.wire.admin import AdminClient as AdminClient
 from moeserve.wire.credentials import Credentials
-from moeserve.wire.status import check_fingerprint
+from moeserve.wire.routers import Routers
+from moeserve.wire.status import Cancelled, check_fingerprint
 from moeserve.wire.topology import Topology, decode
 
 log = logging.getLogger(__name__)
@@ -71,7 +71,10 @@ class Client:
             raise InvalidRequest(f"route {route!r} is not auto, direct or router")
         if nixl and route == "router":
             raise InvalidRequest("nixl=True needs the direct route")
-        credentials = _credentials(credentials, token)
+        if credentials is None:
+            credentials = Credentials.from_env(token=token)
+        elif token:
+            credentials = replace(credentials, token=token)
         self.timeout = timeout
         self._caller = secrets.randbits(64)
         self._closed = False
@@ -120,9 +123,10 @@ class Client:
         An id of -1 means no expert. While the pool is unavailable or overloaded, this keeps trying
         until `timeout` seconds have passed.
         """
-        call = self._call(timeout)
-        call.spin = True
-        return self._run(check(self.spec, layer, hidden, topk_ids, topk_weights, out), call)
+        call = self._call(timeout, spin=True)
+        batch = check(self.spec, layer, hidden, topk_ids, topk_weights, out)
+        self._path.run(batch, call, _retrying)
+        return batch.result()
 
     def submit(
         self,
@@ -142,7 +146,9 @@ class Client:
 
         def run() -> Tensor:
             call.left("waiting for its turn")
-            return self._run(check(self.spec, layer, hidden, topk_ids, topk_weights, out), call)
+            batch = check(self.spec, layer, hidden, topk_ids, topk_weights, out)
+            self._path.run(batch, call, _retrying)
+            return batch.result()
 
         inference = torch.is_inference_mode_enabled()
         return self._submitted.submit(self._in_background, run, inference, origin)
@@ -161,7 +167,7 @@ class Client:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _call(self, timeout: float | None) -> Call:
+    def _call(self, timeout: float | None, spin: bool = False) -> Call:
         if self._closed:
             raise InvalidRequest("the client is closed")
         seconds = self.timeout if timeout is None else timeout
@@ -171,14 +177,10 @@ class Client:
         if now > self._refresh_at:
             self._refresh_at = now + _REFRESH
             self._stale.set()
-        return Call(now + seconds, self._caller, self._is_open)
+        return Call(now + seconds, self._caller, self._is_open, spin)
 
     def _is_open(self) -> bool:
         return not self._closed
-
-    def _run(self, batch: Batch, call: Call) -> Tensor:
-        self._path.run(batch, call, _retrying)
-        return batch.result()
 
     def _in_background(
         self,
@@ -253,50 +255,6 @@ class Client:
                 log.debug("cannot refresh the placement: %s", error)
                 self._refusal = None
             time.sleep(0.01)
-
-
-class AdminClient:
-    """Looks at a pool and changes it. It does not wait for the pool to be ready."""
-
-    def __init__(
-        self,
-        address: str | Sequence[str],
-        credentials: Credentials | None = None,
-        timeout: float = 3600.0,  # for a change; loading more shards can take minutes
-    ) -> None:
-        credentials = _credentials(credentials, None)
-        self._routers = Routers(address, credentials, credentials.admin_token or credentials.token)
-        self._timeout = timeout
-
-    def status(self) -> dict[str, Any]:
-        return self._ask("Status", admin_pb2.StatusRequest(), min(self._timeout, 10.0))
-
-    def scale(self, shards: int) -> dict[str, Any]:
-        if not 0 < shards < 1 << 31:
-            raise InvalidRequest(f"--shards {shards} must be a positive number of shards")
-        return self._ask("Scale", admin_pb2.ScaleRequest(shards=shards), self._timeout)
-
-    def rebalance(self) -> dict[str, Any]:
-        return self._ask("Rebalance", admin_pb2.RebalanceRequest(), self._timeout)
-
-    def close(self) -> None:
-        self._routers.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
-    def _ask(self, method: str, request: object, timeout: float) -> dict[str, Any]:
-        report = self._routers.call(f"Admin/{method}", request, admin_pb2.Report, timeout)
-        return json.loads(report.json)
-
-
-def _credentials(credentials: Credentials | None, token: str | None) -> Credentials:
-    if credentials is None:
-        return Credentials.from_env(token=token)
-    return replace(credentials, token=token) if token else credentials
 
 
 def _retrying(attempt: Callable[..., T], *args: Any) -> T:

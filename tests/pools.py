@@ -105,16 +105,23 @@ class Gate:
     def __init__(self, shard):
         self._open, self.entered = threading.Event(), threading.Event()
         store, program = shard._store, shard._store.program
+        self._steps = threading.Semaphore(0)
 
         def held(layer):
             self.entered.set()
-            assert self._open.wait(120)
+            eventually(lambda: self._open.is_set() or self._steps.acquire(blocking=False), 120)
             return program(layer)
 
         store.program = held
 
     def open(self):
         self._open.set()
+
+    def step(self):
+        """Let one pass through, and wait for the next."""
+        self.entered.clear()
+        self._steps.release()
+        assert self.entered.wait(30)
 
     def close(self):
         self._open.clear()

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 import moeserve
 from moeserve import Client, DeadlineExceeded, InvalidRequest, Unavailable
@@ -70,7 +71,7 @@ def test_views_gradients_and_16_bit_weights_give_the_same_result(model, client):
     weights = weights.bfloat16()
     expected = client.forward(0, hidden, ids, weights.float())
     hidden, ids, weights = (tensor.T.contiguous().T for tensor in (hidden, ids, weights))
-    y = client.forward(0, hidden.requires_grad_(), ids, weights.requires_grad_())
+    y = client.forward(0, torch.nn.Parameter(hidden), ids, weights.requires_grad_())
     assert torch.equal(y, expected)
 
 
@@ -167,6 +168,7 @@ BAD_CALLS = {
     "expert id -2": lambda h, i, w: (0, h, torch.full_like(i, -2), w),
     "expert id 4294967296": lambda h, i, w: (0, h, torch.full(i.shape, 1 << 32), w),
     "holds data": lambda h, i, w: (0, h.to("meta"), i, w),
+    "is a FakeTensor": lambda h, i, w: (0, FakeTensorMode().from_tensor(h), i, w),
     "timeout is nan": lambda h, i, w: (0, h, i, w, float("nan")),
     "out must be": lambda h, i, w: (0, h, i, w, 1, h[:3].clone()),
     "out overlaps hidden": lambda h, i, w: (0, h, i, w, 1, h),
@@ -233,11 +235,11 @@ def test_auto_falls_back_to_grpc_and_says_why(model, closed_port, caplog, monkey
 
 
 def test_connecting_fails_with_the_cause(served, closed_port):
-    with pytest.raises(Unavailable, match=closed_port):
+    with pytest.raises(Unavailable, match=f"nothing listens at {closed_port}"):
         Client(closed_port, timeout=0.3)
     with pytest.raises(WrongModel, match="expects abc"):
         Client(served.address, fingerprint="abc")
-    for address in ("localhost", "http://localhost:1", "localhost:99999", "", []):
+    for address in ("localhost", "http://localhost:1", "localhost:99999", "", [], 50051, [1]):
         with pytest.raises(InvalidRequest, match="HOST:PORT"):
             Client(address)
     with pytest.raises(InvalidRequest, match="route 'fast'"):

@@ -91,7 +91,11 @@ def test_each_way_of_importing_is_seen(source):
     ("modules", "absent"),
     [
         (
-            ["cli.main", *(f"spec.{path.stem}" for path in PACKAGE.glob("spec/[!_]*.py"))],
+            [
+                "cli.main",
+                "wire.admin",
+                *(f"spec.{path.stem}" for path in PACKAGE.glob("spec/[!_]*.py")),
+            ],
             {"torch", *USERS},
         ),
         (["client"], {*USERS}),

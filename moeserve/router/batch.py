@@ -31,6 +31,12 @@ class Batch:
             self.out = _empty_like(self.hidden)
         return self.out
 
+    def deliver(self, total: Tensor) -> None:
+        if self.out is None:
+            self.out = total
+        else:
+            self.out.copy_(total)
+
     def chunks(self, tokens: int) -> Iterator["Batch"]:
         """Equal runs of at most `tokens` rows, whose results are views of this one's."""
         out, total = self.result(), len(self.ids)
@@ -98,8 +104,11 @@ def check(
 
 
 def _matrix(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...]) -> torch.Size:
-    if not isinstance(tensor, Tensor):
-        raise InvalidRequest(f"{name} is a {type(tensor).__name__}; pass a torch.Tensor")
+    # A subclass with operators of its own, such as a DTensor, has no memory to read.
+    if (kind := type(tensor)) is not Tensor and not (
+        issubclass(kind, Tensor) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+    ):
+        raise InvalidRequest(f"{name} is a {kind.__name__}; pass a torch.Tensor")
     if tensor.dtype not in dtypes:
         raise InvalidRequest(f"{name} has dtype {tensor.dtype}; use one of {list(dtypes)}")
     if len(shape := tensor.shape) != 2:

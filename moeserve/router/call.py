@@ -8,14 +8,11 @@ from time import monotonic
 
 import torch
 
-from moeserve.errors import DeadlineExceeded, Unavailable
+from moeserve.errors import DeadlineExceeded
 from moeserve.router.batch import Batch
+from moeserve.wire.status import Cancelled
 
 CHUNKS_IN_FLIGHT = 4
-
-
-class Cancelled(Unavailable):
-    """The caller has gone, or the router is closing."""
 
 
 @dataclass(slots=True)

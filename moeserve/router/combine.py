@@ -7,20 +7,29 @@ from torch import Tensor
 from moeserve.router.dispatch import Dispatch
 
 
-def grouping(dispatch: Dispatch, tokens: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The dispatch's rows in the order of their tokens, and where each token's run starts."""
+def grouping(dispatch: Dispatch, tokens: int, stride: int = 0) -> tuple[Tensor, Tensor]:
+    """The dispatch's rows in the order of their tokens, and where each token's run starts.
+
+    With a `stride`, a part's rows begin at its shard's seat times that.
+    """
+    parts = dispatch.parts
     if dispatch.tokens is None:
-        order = np.arange(dispatch.rows).reshape(-1, tokens).T.ravel()
-        starts = np.arange(0, dispatch.rows, len(dispatch.parts))
+        firsts = [part.target.seat * stride if stride else part.start for part in parts]
+        order = np.add.outer(np.arange(tokens), firsts).ravel()
+        starts = np.arange(0, dispatch.rows, len(parts))
     else:
         order = dispatch.tokens.argsort(kind="stable")
         starts = dispatch.tokens.take(order).searchsorted(np.arange(tokens))
-    return torch.from_numpy(order).to(device), torch.from_numpy(starts).to(device)
+        if stride:
+            shifts = np.array([part.target.seat * stride - part.start for part in parts])
+            order += shifts.repeat([part.stop - part.start for part in parts]).take(order)
+    return torch.from_numpy(order), torch.from_numpy(starts)
 
 
 def combine(partials: Tensor, order: Tensor, starts: Tensor, dtype: torch.dtype) -> Tensor:
     """Each token's rows of the bf16 `partials`, summed in fp32 in a fixed order, then rounded."""
+    if dtype is torch.bfloat16:
+        return torch.embedding_bag(partials, order, starts)[0]
     # embedding_bag accumulates in fp32, but rounds to its input's dtype.
-    rows = partials if dtype is torch.bfloat16 else partials.float()
-    total = torch.embedding_bag(rows, order, starts)[0]
-    return total if total.dtype is dtype else total.to(dtype)
+    rows, places = partials[order].float(), torch.arange(len(order), device=order.device)
+    return torch.embedding_bag(rows, places, starts)[0].to(dtype)

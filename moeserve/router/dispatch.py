@@ -24,16 +24,18 @@ class Target(NamedTuple):
     shard: int
     address: str
     rows: range  # the slice that it holds
+    seat: int  # its position among all placed shards
 
 
-class Part(NamedTuple):
+@dataclass(slots=True)
+class Part:
     """One shard's share of a batch: rows `start` to `stop` of the dispatch."""
 
     target: Target
     start: int
     stop: int
-    ids: np.ndarray  # [rows, k] int16, with -1 for experts that others compute
-    weights: np.ndarray  # [rows, k] float32
+    ids: bytes  # [rows, k] int16, with -1 for experts that others compute
+    weights: bytes  # [rows, k] float32
 
 
 @dataclass(slots=True)
@@ -94,39 +96,37 @@ class Routes:
 
     def __init__(self, topology: Topology, down: Collection[str] = ()) -> None:
         self.topology = topology
+        plans = sorted(topology.placement.shards, key=lambda plan: plan.shard)
+        self.seats = len(plans)
         self.targets = [
-            Target(plan.shard, address, topology.placement.slices[plan.slice])
-            for plan in sorted(topology.placement.shards, key=lambda plan: plan.shard)
+            Target(plan.shard, address, topology.placement.slices[plan.slice], seat)
+            for seat, plan in enumerate(plans)
             if (address := topology.endpoints.get(plan.shard)) and address not in down
         ]
         self._layers: dict[int, _Layer] = {}
 
     def dispatch(self, batch: Batch, turn: int) -> Dispatch:
         """Frontends that pass the same `turn` prefer the same copies."""
-        table, ids = self._layer(batch.layer), batch.ids
+        table, ids = self._layers.get(batch.layer) or self._layer(batch.layer), batch.ids
         if table.missing is not None and table.missing.take(ids).any():
             raise self._uncovered(batch, table.missing)
         choice = table.choose(ids, turn) if len(table.masks) > 1 else 0
+        parts, start = [], 0
         if (whole := table.whole[choice]) and not batch.padded:
-            count, short = len(ids), ids.astype(np.int16)
-            parts = [
-                Part(target, index * count, (index + 1) * count, short, batch.weights)
-                for index, target in enumerate(whole)
-            ]
-            return Dispatch(parts, count * len(parts), None)
+            short, weights = ids.astype(np.int16).tobytes(), batch.weights.tobytes()
+            for target in whole:
+                parts.append(Part(target, start, start := start + len(ids), short, weights))
+            return Dispatch(parts, start, None)
 
         masked = table.masks[choice].take(ids.T, 1)  # [shards, k, T]
-        used = masked.max(1) >= 0
-        shards, tokens = used.nonzero()
-        short, weights = masked[shards, :, tokens], batch.weights.take(tokens, 0)
-        parts, start = [], 0
-        for index, count in enumerate(np.bincount(shards).tolist()):
+        shards, tokens = (np.maximum.reduce(masked, 1) >= 0).nonzero()
+        short = masked[shards, :, tokens].tobytes()
+        weights, k = batch.weights.take(tokens, 0).tobytes(), ids.shape[1]
+        for target, count in zip(self.targets, np.bincount(shards).tolist(), strict=False):
             if count:
-                rows = slice(start, start + count)
-                parts.append(
-                    Part(self.targets[index], start, rows.stop, short[rows], weights[rows])
-                )
-                start += count
+                first, last = 2 * k * start, 2 * k * (start + count)
+                routing = short[first:last], weights[2 * first : 2 * last]
+                parts.append(Part(target, start, start := start + count, *routing))
         return Dispatch(parts, start, tokens)
 
     def covers(self, batch: Batch) -> bool:

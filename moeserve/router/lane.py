@@ -1,20 +1,19 @@
 """One call's sockets and buffers. A thread borrows a lane, so the hot path takes no lock."""
 
+import os
 import select
 from collections.abc import Callable
 from time import monotonic
-
-import numpy as np
 
 from moeserve.errors import Error, Unavailable
 from moeserve.router.batch import Batch
 from moeserve.router.call import Call
 from moeserve.router.dispatch import Dispatch, Routes, Target
 from moeserve.router.link import Dialer, Link, name_of
-from moeserve.router.payload import Buffer, DevicePayload, HostPayload, Payload
+from moeserve.router.payload import Buffer, DevicePayload, HostPayload, Payload, Seats
 
 Failures = dict[Target, OSError | Error]
-GiveUp = Callable[[Target, float], bool]  # judges a shard that has been silent for some seconds
+GiveUp = Callable[[Batch, Target, float], bool]  # judges a shard that is silent for some seconds
 
 _READ, _BOTH = select.POLLIN, select.POLLIN | select.POLLOUT
 _CHECK = 0.05  # seconds between looks at the deadline, at cancellation and for silence
@@ -24,84 +23,82 @@ _SPIN = 0.001
 
 
 class Lane:
-    def __init__(self, dialer: Dialer, frozen_after: float, window_bytes: int = 0) -> None:
-        self._dialer, self._frozen_after, self._window_bytes = dialer, frozen_after, window_bytes
-        self._links: dict[Target, Link] = {}
-        self._host, self._pinned = Buffer(pinned=False), Buffer(pinned=True)
+    def __init__(self, dialer: Dialer, frozen_after: float, give_up: GiveUp, seats: Seats) -> None:
+        self._dialer, self._frozen_after, self._give_up = dialer, frozen_after, give_up
+        self._links: dict[int, Link] = {}  # by seat
+        self.seats, self._buffer = seats, Buffer()
         self._usual_wait = 2 * _SPIN  # seconds
         self.routes: Routes | None = None  # that the links were last checked against
 
     def keep(self, routes: Routes | None) -> None:
         """Close the links that `routes` has no use for."""
-        self.routes = routes
-        for target in self._links.keys() - (routes.targets if routes else ()):
-            self._links.pop(target).close()
+        self.routes, wanted = routes, set(routes.targets if routes else ())
+        for link in list(self._links.values()):
+            if link.target not in wanted:
+                self._drop(link)
 
     def connect(self, target: Target, timeout: float) -> OSError | Error | None:
+        seat = target.seat
         try:
-            self._links[target] = self._dialer.dial(target, timeout, self._window_bytes)
+            self._links[seat] = self._dialer.dial(target, timeout, self.seats.memory[seat])
         except (OSError, Error) as error:
             return error
         return None
 
     def connect_all(self, dispatch: Dispatch, call: Call) -> Failures:
         for part in dispatch.parts:
-            if (target := part.target) not in self._links:
+            if (target := part.target).seat not in self._links:
                 doing = f"connecting to {name_of(target)}"
                 if error := self.connect(target, min(call.left(doing), self._frozen_after)):
                     call.left(doing)  # running out of time is not the shard's fault
                     return {target: error}
         return {}
 
-    def run(
-        self, batch: Batch, dispatch: Dispatch, fp8: bool, call: Call, give_up: GiveUp
-    ) -> Failures:
+    def run(self, batch: Batch, dispatch: Dispatch, fp8: bool, call: Call) -> Failures:
         """Fill the batch's result, unless a shard fails. `fp8` allows FP8 on the wire.
 
         If this raises, answers may still be on their way: the lane must not be used again.
         """
         payload: Payload
         if batch.hidden.is_cpu:
-            payload = HostPayload(batch, dispatch, self._host)
+            payload = HostPayload(batch, dispatch, self.seats)
         else:
-            buffer = self._pinned if batch.hidden.is_cuda else self._host
-            payload = DevicePayload(batch, dispatch, buffer, fp8)
-        if not (failures := self._exchange(batch.layer, dispatch, payload, call, give_up)):
+            payload = DevicePayload(batch, dispatch, self._buffer, fp8)
+        if not (failures := self._exchange(batch, dispatch, payload, call)):
             payload.finish()
         return failures
 
-    def _exchange(
-        self, layer: int, dispatch: Dispatch, payload: Payload, call: Call, give_up: GiveUp
-    ) -> Failures:
+    def _exchange(self, batch: Batch, dispatch: Dispatch, payload: Payload, call: Call) -> Failures:
         """One shard's failure does not cut the others short, so that their links stay usable."""
         failures: Failures = {}
-        links = self._links
-        for target, start, stop, ids, weights in dispatch.parts:
-            scales, rows = payload.outgoing(start, stop)
-            routing = weights.tobytes() + scales + ids.tobytes()
+        links = []
+        for part in dispatch.parts:
+            links.append(link := self._links[part.target.seat])
+            scales, rows = payload.outgoing(part)
+            routing, tokens = part.weights + scales + part.ids, part.stop - part.start
             try:
-                links[target].send(layer, call.caller, stop - start, routing, rows, payload.fp8)
+                link.send(batch.layer, call.caller, tokens, routing, rows, payload.fp8)
             except OSError as error:
-                self._fail(links[target], error, failures)
-        landing = payload.prepare()
-        expected = {
-            links[target]: landing[start:stop]
-            for target, start, stop, _, _ in dispatch.parts
-            if not failures or target not in failures
-        }
-        return self._collect(expected, call, give_up, failures)
+                self._fail(link, error, failures)
+        return self._collect(links, payload.prepare(), batch, call, failures)
 
     def _collect(
-        self, expected: dict[Link, np.ndarray], call: Call, give_up: GiveUp, failures: Failures
+        self,
+        links: list[Link],
+        results: list[memoryview],
+        batch: Batch,
+        call: Call,
+        failures: Failures,
     ) -> Failures:
-        """Finish sending, and land each link's answer in its array."""
-        poll, now = select.poll(), monotonic()
-        waiting = {link.connection.fd: link for link in expected}
+        """Finish sending, and land each link's answer in its place among `results`."""
+        poll, now, waiting = select.poll(), monotonic(), {}
         check_at, began = min(now + _CHECK, call.deadline), now
         spin_until = now + _SPIN if call.spin and self._usual_wait < _SPIN else 0
-        for fd, link in waiting.items():
-            link.expect(expected[link], now)
-            poll.register(fd, _BOTH if link.unsent else _READ)
+        for link, result in zip(links, results, strict=True):
+            if not failures or link.target not in failures:
+                waiting[fd := link.connection.fd] = link
+                link.expect(result, now)
+                poll.register(fd, _BOTH if link.unsent else _READ)
         while waiting:
             polled = now
             events = self._wait(poll, 0 if now < spin_until else max(check_at - now, 0))
@@ -124,7 +121,7 @@ class Lane:
                 for fd, link in list(waiting.items()):
                     # Up to the poll's start only: a pause of this process is not the shard's.
                     silent = polled - link.heard
-                    if silent > self._frozen_after and give_up(link.target, silent):
+                    if silent > self._frozen_after and self._give_up(batch, link.target, silent):
                         del waiting[fd]
                         poll.unregister(fd)
                         self._fail(link, TimeoutError(f"silent for {silent:.1f} s"), failures)
@@ -132,10 +129,15 @@ class Lane:
         return failures
 
     def _wait(self, poll: "select.poll", seconds: float) -> list[tuple[int, int]]:
-        return poll.poll(seconds * 1000)
+        if not (events := poll.poll(seconds * 1000)):
+            os.sched_yield()  # the shard may be waiting for this very core
+        return events
 
     def _fail(self, link: Link, error: OSError | Error, failures: Failures) -> None:
         failures[link.target] = error
         # After "moved" or "overloaded", the next frame starts where it should.
         if not isinstance(error, Unavailable) or link.unsent:
-            self._links.pop(link.target, link).close()
+            self._drop(link)
+
+    def _drop(self, link: Link) -> None:
+        self._links.pop(link.target.seat, link).close()

@@ -2,7 +2,8 @@
 
 import socket
 import ssl
-from contextlib import nullcontext
+import sys
+from contextlib import closing, nullcontext
 from time import monotonic
 
 import numpy as np
@@ -10,16 +11,15 @@ import numpy as np
 from moeserve.errors import Error, InvalidRequest, Unauthenticated, Unavailable
 from moeserve.router.dispatch import Target
 from moeserve.v1.frames_pb2 import KIND_HELLO, KIND_OK, KIND_RELEASE, KIND_WORKING, Header, Hello
-from moeserve.wire import frames
+from moeserve.wire import frames, window
 from moeserve.wire.address import split
 from moeserve.wire.connection import Connection
 from moeserve.wire.credentials import Credentials
 from moeserve.wire.frames import forward_head
 from moeserve.wire.nixl import Nixl, Peer
 from moeserve.wire.status import REFUSALS
-from moeserve.wire.window import offered
 
-Rows = np.ndarray | int  # `[tokens, bytes]`, or their address for NIXL
+Rows = memoryview | int  # their bytes, or their address for NIXL
 _NOTHING = memoryview(b"")
 _LARGE_COPY = 256 << 10
 
@@ -30,7 +30,7 @@ class Link:
     def __init__(self, target: Target, sock: socket.socket) -> None:
         self.target = target
         self.connection = Connection(sock)
-        self.unsent: list[memoryview] = []
+        self.unsent: list[bytes | memoryview] = []
         self.window = _NOTHING  # memory shared with the shard
         self.heard = 0.0  # when a byte last moved, either way
         self.peer: Peer | None = None  # with NIXL, as are the next two
@@ -38,33 +38,30 @@ class Link:
         self._nixl: Nixl | None = None
         self._head = memoryview(bytearray(frames.HEAD_BYTES))
         self._wanted = self._result = self._head
-        self._expected, self._shared = b"", False  # the result's head; whether it is in the window
+        self._expected = b""  # the result's head
         self._kind: int | None = None  # of the frame whose body is being read
 
     def send(
         self, layer: int, caller: int, tokens: int, routing: bytes, rows: Rows, fp8: bool
     ) -> None:
         size = len(routing) + -len(routing) % frames.ALIGNMENT
-        routing, address = routing.ljust(size, b"\0"), 0
-        self._shared = False
+        routing, address, shared = routing.ljust(size, b"\0"), 0, bool(self.window)
         if isinstance(rows, int):
-            address, data = rows, _NOTHING
-        else:
-            data = rows.data.cast("B")
-            if len(data) << fp8 <= len(self.window):  # the result must fit too
-                _copy(self.window[: len(data)], data)
-                self._shared, data = True, _NOTHING
-        head = forward_head(size + len(data), layer, tokens, fp8, caller, address, self._shared)
-        self.unsent = [memoryview(head + routing), data]
+            address, rows = rows, _NOTHING
+        elif shared:
+            _copy(self.window, rows)
+            rows = _NOTHING
+        head = forward_head(size + len(rows), layer, tokens, fp8, caller, address, shared)
+        self.unsent = [head + routing, rows] if rows else [head + routing]
         self.connection.send(self.unsent)
 
     def release(self) -> None:
-        self.unsent = [memoryview(frames.small_frame(KIND_RELEASE))]
+        self.unsent = [frames.small_frame(KIND_RELEASE)]
         self.connection.send(self.unsent)
 
-    def expect(self, result: np.ndarray, now: float) -> None:
-        self._result = result.data.cast("B") if result.size else _NOTHING
-        self._expected = frames.result_head(0 if self._shared else len(self._result))
+    def expect(self, result: memoryview, now: float) -> None:
+        self._result = result
+        self._expected = frames.result_head(0 if self.window else len(result))
         self._wanted, self._kind, self.heard = self._head, None, now
 
     def advance(self, now: float) -> bool:
@@ -91,6 +88,9 @@ class Link:
 
     def close(self) -> None:
         self.connection.close()
+        if self.window:
+            window.map_over(self.window)
+            self.window = _NOTHING
         if self._nixl and self.peer:
             self._nixl.part(self.peer)
             self._nixl = None
@@ -98,7 +98,7 @@ class Link:
     def _open_frame(self) -> None:
         if self._head.obj == self._expected and not self.unsent:
             self._wanted, self._kind = self._result, KIND_OK
-            if self._shared:
+            if self.window:
                 _copy(self._result, self.window[: len(self._result)])
                 self._wanted = _NOTHING
             return
@@ -116,13 +116,17 @@ class Link:
 
 class Dialer:
     def __init__(
-        self, credentials: Credentials, fingerprint: str, nixl: Nixl | None = None
+        self, credentials: Credentials, fingerprint: str, nixl: Nixl | None, shared_memory: bool
     ) -> None:
         self._credentials, self._fingerprint, self._nixl = credentials, fingerprint, nixl
+        self._shared_memory = shared_memory and not nixl
         self._tls = credentials.client_context()
 
-    def dial(self, target: Target, timeout: float, window_bytes: int = 0) -> Link:
-        """Connect and authenticate in `timeout` seconds. A shard nearby is offered a window."""
+    def dial(self, target: Target, timeout: float, seat: memoryview = _NOTHING) -> Link:
+        """Connect and authenticate in `timeout` seconds.
+
+        A shard nearby is offered a window, which takes the place of `seat` until the link closes.
+        """
         deadline = monotonic() + timeout
         host, port = split(target.address)
         sock = socket.create_connection((host, port), timeout)
@@ -140,16 +144,22 @@ class Dialer:
             )
             if self._nixl:
                 hello.MergeFrom(self._nixl.hello)
-            nearby = window_bytes and sock.getsockname()[0] == sock.getpeername()[0]
-            with offered(window_bytes, hello) if nearby else nullcontext(_NOTHING) as window:
+            nearby = sys.platform == "linux" and sock.getsockname()[0] == sock.getpeername()[0]
+            offers = self._shared_memory and nearby and 0 < len(seat) <= window.MAX_BYTES
+            with closing(window.Offer(len(seat), hello)) if offers else nullcontext() as offer:
                 sock.sendall(frames.small_frame(KIND_HELLO, hello.SerializeToString()))
                 header = _header(_read(sock, frames.HEAD_BYTES, deadline))
-            body = _read(sock, header.size, deadline)
-            if header.kind != KIND_OK:
-                raise _refusal(target, header.kind, body)
-            link, reply = Link(target, sock), frames.parse(Hello, body)
-            if reply.window_name:
-                link.window = window
+                body = _read(sock, header.size, deadline)
+                if header.kind != KIND_OK:
+                    raise _refusal(target, header.kind, body)
+                reply = frames.parse(Hello, body)
+                if offer and reply.window_socket:
+                    sock.close()
+                    sock = offer.accept()
+                link = Link(target, sock)
+                if offer and reply.window_name:
+                    offer.map(seat)
+                    link.window = seat
             if self._nixl:
                 link.meet(self._nixl, reply)
             return link
@@ -167,10 +177,13 @@ def name_of(target: Target) -> str:
 
 
 def _copy(into: memoryview, data: memoryview) -> None:
+    """To the start of `into`. Rows that were put in their seat are in the window already."""
+    if into.obj is data.obj:
+        return
     if len(data) < _LARGE_COPY:
-        into[:] = data
+        into[: len(data)] = data
     else:  # numpy lets other chunks' threads run meanwhile
-        np.copyto(np.asarray(into), np.asarray(data))
+        np.copyto(np.asarray(into[: len(data)]), np.asarray(data))
 
 
 def _is_about_certificates(error: ssl.SSLError) -> bool:

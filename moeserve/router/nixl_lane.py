@@ -3,19 +3,18 @@
 import select
 from time import monotonic, sleep
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from moeserve.router.batch import Batch
 from moeserve.router.call import Call
-from moeserve.router.dispatch import Dispatch
+from moeserve.router.dispatch import Dispatch, Part
 from moeserve.router.lane import Failures, GiveUp, Lane
 from moeserve.router.link import Dialer, Link
-from moeserve.router.payload import Buffer, DevicePayload
+from moeserve.router.payload import Buffer, DevicePayload, Seats
 from moeserve.wire.nixl import Nixl, ReadFailed
 
-_NO_ROWS = np.empty((1, 0), np.uint8)
+_NO_ROWS = memoryview(b"")
 _READ_TIMEOUT = 3.0  # seconds; a read shows no progress, so slow cannot be told from frozen
 
 
@@ -25,7 +24,7 @@ class NixlPayload(DevicePayload):
         self._size = (dispatch.rows + max(dispatch.rows, len(batch.ids))) * self.row_bytes
         self.region = nixl.take(self._size)  # the results, then the outgoing rows
         try:
-            super().__init__(batch, dispatch, Buffer(pinned=False), fp8)
+            super().__init__(batch, dispatch, Buffer(), fp8)
         except BaseException:
             self.close()
             raise
@@ -37,12 +36,14 @@ class NixlPayload(DevicePayload):
     def _located(self, rows: slice) -> int:
         return self._staged[rows].data_ptr()
 
+    def _landing(self, part: Part) -> memoryview:
+        return _NO_ROWS
+
     def _stage(self, rows: Tensor, buffer: Buffer) -> None:
         results = self._dispatch.rows * self.row_bytes
         memory = self._nixl.arena.memory[self.region :]
         self._partials = memory[:results].view(torch.bfloat16).view(self._dispatch.rows, -1)
         self._staged = memory[results : results + rows.numel()].view(rows.shape).copy_(rows)
-        self._landing = np.empty((self._dispatch.rows, 0), np.uint8)
         self._settle()
 
     def _settle(self) -> None:
@@ -52,26 +53,21 @@ class NixlPayload(DevicePayload):
 
 
 class NixlLane(Lane):
-    def __init__(self, dialer: Dialer, frozen_after: float, nixl: Nixl) -> None:
-        super().__init__(dialer, frozen_after)
+    def __init__(
+        self, dialer: Dialer, frozen_after: float, give_up: GiveUp, seats: Seats, nixl: Nixl
+    ) -> None:
+        super().__init__(dialer, frozen_after, give_up, seats)
         self._nixl = nixl
 
-    def run(
-        self,
-        batch: Batch,
-        dispatch: Dispatch,
-        fp8: bool,
-        call: Call,
-        give_up: GiveUp,
-    ) -> Failures:
+    def run(self, batch: Batch, dispatch: Dispatch, fp8: bool, call: Call) -> Failures:
         payload = NixlPayload(batch, dispatch, self._nixl, fp8)
-        links = [self._links[part.target] for part in dispatch.parts]
+        links = [self._links[part.target.seat] for part in dispatch.parts]
         released = False
         try:
             failures = (
-                self._exchange(batch.layer, dispatch, payload, call, give_up)
+                self._exchange(batch, dispatch, payload, call)
                 or self._read(links, dispatch, payload, call)
-                or self._release(links, call, give_up)
+                or self._release(links, batch, call)
             )
             if not failures:
                 released = True
@@ -81,8 +77,7 @@ class NixlLane(Lane):
             payload.close()
             if not released:  # closing is the other way to let a shard free its result
                 for link in links:
-                    if self._links.pop(link.target, None):
-                        link.close()
+                    self._drop(link)
 
     def _wait(self, poll: "select.poll", seconds: float) -> list[tuple[int, int]]:
         self._nixl.drive()
@@ -111,11 +106,11 @@ class NixlLane(Lane):
             return {targets[error.peer]: error}
         return {}
 
-    def _release(self, links: list[Link], call: Call, give_up: GiveUp) -> Failures:
+    def _release(self, links: list[Link], batch: Batch, call: Call) -> Failures:
         """A shard's OK also proves that it kept its result intact until now."""
         for link in links:
             try:
                 link.release()
             except OSError as error:
                 return {link.target: error}
-        return self._collect(dict.fromkeys(links, _NO_ROWS), call, give_up, {})
+        return self._collect(links, [_NO_ROWS] * len(links), batch, call, {})

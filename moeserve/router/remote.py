@@ -1,79 +1,28 @@
-"""Routers as a client sees them: several gRPC addresses, of which one is in use."""
+"""The gRPC route, as a client takes it."""
 
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic, sleep
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 import torch
 
-from moeserve.errors import DeadlineExceeded, Error, InvalidRequest, Unavailable
+from moeserve.errors import Error, Unavailable
 from moeserve.router.batch import Batch
-from moeserve.router.call import Call, Cancelled, Chunker
+from moeserve.router.call import Call, Chunker
 from moeserve.v1 import experts_pb2 as pb
 from moeserve.wire import tensors
-from moeserve.wire.channel import bearer, open_channel
-from moeserve.wire.credentials import Credentials
+from moeserve.wire.routers import Routers
 from moeserve.wire.status import error_of
-
-T = TypeVar("T")
 
 CHUNK_BYTES = 1 << 20  # Python's gRPC slows sharply past this
 _IDLE_STREAMS = 16
 _GRACE = 0.15  # seconds past a deadline, for the router's own error, which names the cause
 _WATCH = 0.05  # seconds between looks at the streams that are in use
-
-
-class Routers:
-    def __init__(
-        self, addresses: str | Sequence[str], credentials: Credentials, token: str | None
-    ) -> None:
-        listed = addresses.split(",") if isinstance(addresses, str) else addresses
-        self.addresses = [address.strip() for address in listed]
-        if not self.addresses:
-            raise InvalidRequest("no address was given; pass HOST:PORT")
-        self.channels = [open_channel(address, credentials) for address in self.addresses]
-        self.metadata = bearer(token)
-        self._current = 0
-
-    def on_any(self, attempt: Callable[[int], T]) -> T:
-        """`attempt(index)` on the router in use, then on the others while they are unavailable."""
-        errors, first = [], self._current
-        for step in range(len(self.addresses)):
-            index = (first + step) % len(self.addresses)
-            try:
-                result = attempt(index)
-                self._current = index
-                return result
-            except grpc.RpcError as failure:
-                error = error_of(failure, self.addresses[index])
-            except ValueError as failure:  # how gRPC reports a closed channel
-                raise Cancelled(f"the client is closed: {failure}") from None
-            if isinstance(error, DeadlineExceeded):  # it may be frozen: start elsewhere next time
-                self._current = (index + 1) % len(self.addresses)
-            if not isinstance(error, Unavailable):
-                raise error
-            errors.append(error)
-        raise type(errors[-1])("; ".join(map(str, errors)))
-
-    def call(self, method: str, request: Any, response: type[T], timeout: float) -> T:
-        def attempt(index: int) -> T:
-            rpc = self.channels[index].unary_unary(
-                f"/moeserve.v1.{method}",
-                type(request).SerializeToString,
-                response.FromString,  # type: ignore[attr-defined]
-            )
-            return rpc(request, timeout=timeout, metadata=self.metadata)
-
-        return self.on_any(attempt)
-
-    def close(self) -> None:
-        for channel in self.channels:
-            channel.close()
 
 
 class _Stream:
@@ -133,15 +82,16 @@ class Relay:
             *tensors.encode(weights, request.TOPK_WEIGHTS_FIELD_NUMBER),
         ]
         data = self._routers.on_any(lambda index: self._exchange(index, request, fields, call))
-        output = tensors.decode(pb.ForwardResponse.FromString(data).output, "output")
-        if output.shape != hidden.shape or output.dtype != hidden.dtype:
-            raise Error(f"the router answered {output.dtype} {list(output.shape)}")
+        opening = tensors.opening(hidden, pb.ForwardResponse.OUTPUT_FIELD_NUMBER)
+        if not data.startswith(opening):
+            raise Error(f"the router did not answer with {hidden.dtype} {list(hidden.shape)}")
+        in_place = live is None and hidden.is_cpu
+        output = batch.result() if in_place else torch.empty_like(hidden, device="cpu")
+        tensors.flat(output)[:] = memoryview(data)[len(opening) : len(opening) + hidden.nbytes]
         if live is not None:
             batch.result().zero_().index_copy_(0, live, output.to(hidden.device))
-        elif batch.out is None:
-            batch.out = output.to(hidden.device)
-        else:
-            batch.out.copy_(output)
+        elif not in_place:
+            batch.deliver(output.to(hidden.device))
 
     def _exchange(
         self, index: int, request: pb.ForwardRequest, fields: list[bytes | memoryview], call: Call

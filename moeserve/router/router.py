@@ -1,7 +1,7 @@
 """The router as a library: dispatch, exchange, combine, and again on other copies if need be."""
 
 import itertools
-import sys
+import operator
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -20,17 +20,18 @@ from moeserve.errors import (
     WrongModel,
 )
 from moeserve.router.batch import Batch, check
-from moeserve.router.call import Call, Cancelled, Chunker
+from moeserve.router.call import Call, Chunker
 from moeserve.router.dispatch import Routes, Target, Uncovered
 from moeserve.router.lane import Failures, Lane
 from moeserve.router.link import Dialer
 from moeserve.router.nixl_lane import NixlLane
+from moeserve.router.payload import Seats
 from moeserve.router.roster import Roster
-from moeserve.wire import frames, window
+from moeserve.wire import frames
 from moeserve.wire.address import is_loopback, split
 from moeserve.wire.credentials import Credentials
 from moeserve.wire.nixl import Nixl
-from moeserve.wire.status import Moved, check_fingerprint
+from moeserve.wire.status import Cancelled, Moved, check_fingerprint
 from moeserve.wire.topology import Topology
 
 FROZEN_AFTER = 0.7  # seconds of silence; a working shard is heard ten times a second
@@ -68,18 +69,13 @@ class Router:
             loopback = all(is_loopback(split(at)[0]) for at in topology.endpoints.values())
             device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
             self._nixl = Nixl(device, credentials, loopback)
-        self._dialer = Dialer(credentials, topology.fingerprint, self._nixl)
+        self._dialer = Dialer(credentials, topology.fingerprint, self._nixl, shared_memory)
         self._lanes: deque[Lane] = deque()  # idle ones; the last is the warmest
         self._roster = Roster(topology, self._dialer, self._prune)
         self._chunker = Chunker()
         self._chunk_tokens = min(
             max(CHUNK_BYTES // 2 // topology.spec.hidden, 256), frames.MAX_TOKENS
         )
-        self._window_bytes = 0
-        if shared_memory and sys.platform == "linux":
-            self._window_bytes = min(
-                self._chunk_tokens * topology.spec.hidden * 2, window.MAX_BYTES
-            )
         self._chunks_sent = itertools.count()
         self._closed = False
 
@@ -93,7 +89,8 @@ class Router:
 
     def connect(self, timeout: float) -> Failures:
         """Open a connection to every serving shard. Returns what went wrong, by shard."""
-        lane, targets = self._new_lane(), self.routes.targets
+        routes = self.routes
+        lane, targets = self._new_lane(routes), routes.targets
         with ThreadPoolExecutor(32) as threads:  # a firewall costs a timeout for each shard
             errors = threads.map(partial(lane.connect, timeout=timeout), targets)
             failures = {t: error for t, error in zip(targets, errors, strict=True) if error}
@@ -109,11 +106,12 @@ class Router:
         self.run(batch, Call(monotonic() + timeout))
         return batch.result()
 
-    def run(self, batch: Batch, call: Call, backoff: Callable[..., None] | None = None) -> None:
+    def run(self, batch: Batch, call: Call, backoff: Callable[..., None] = operator.call) -> None:
         """Fills `batch.result()`."""
-        if len(batch.ids):
-            one = partial(backoff, self._run_chunk) if backoff else self._run_chunk
-            self._chunker.run(batch, self._chunk_tokens, call, one)
+        if (tokens := len(batch.ids)) > self._chunk_tokens:
+            self._chunker.run(batch, self._chunk_tokens, call, partial(backoff, self._run_chunk))
+        elif tokens:
+            backoff(self._run_chunk, batch, call)
 
     def close(self) -> None:
         self._closed = True
@@ -149,14 +147,15 @@ class Router:
         try:
             lane = self._lanes.pop()
         except IndexError:
-            lane = self._new_lane()
+            lane = self._new_lane(routes)
         try:
             if lane.routes is not routes:
+                if len(lane.seats.memory) < routes.seats:  # the pool has grown
+                    lane.keep(None)
+                    lane = self._new_lane(routes)
                 lane.keep(routes)
             fp8 = routes.topology.spec.layers[batch.layer].fp8_activations
-            failures = lane.connect_all(dispatch, call) or lane.run(
-                batch, dispatch, fp8, call, partial(self._give_up, batch)
-            )
+            failures = lane.connect_all(dispatch, call) or lane.run(batch, dispatch, fp8, call)
         except BaseException:
             lane.keep(None)  # closing is what tells the shards to drop the work
             raise
@@ -165,10 +164,10 @@ class Router:
             self._prune()
         return failures
 
-    def _new_lane(self) -> Lane:
-        if self._nixl:
-            return NixlLane(self._dialer, self._frozen_after, self._nixl)
-        return Lane(self._dialer, self._frozen_after, self._window_bytes)
+    def _new_lane(self, routes: Routes) -> Lane:
+        seats = Seats(max(routes.seats, 1), self._chunk_tokens, routes.topology.spec.hidden)
+        parts = self._dialer, self._frozen_after, self._give_up, seats
+        return NixlLane(*parts, self._nixl) if self._nixl else Lane(*parts)
 
     def _give_up(self, batch: Batch, target: Target, silent: float) -> bool:
         """Leaving a silent shard helps only if others can answer. Else it may yet wake up."""
@@ -203,5 +202,9 @@ class Router:
                 lane = self._lanes.popleft()
             except IndexError:
                 return
-            lane.keep(None if self._closed else self._roster.routes)
-            self._lanes.append(lane)
+            routes = self._roster.routes
+            if self._closed or len(lane.seats.memory) < routes.seats:
+                lane.keep(None)
+            else:
+                lane.keep(routes)
+                self._lanes.append(lane)

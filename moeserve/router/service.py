@@ -179,6 +179,7 @@ class RouterService:
         call = Call(monotonic() + seconds, request.caller or caller, wanted)
         try:
             with self._slot():
+                call.spin = self.in_flight == 1  # polling would take the interpreter from others
                 response = self._forward(request, call)
         except Error as error:
             self.metrics.requests.labels(code_of(error).name).inc()

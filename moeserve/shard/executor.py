@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from moeserve.shard.request import Request
+from moeserve.shard.request import HALF_HASH, Half, Request
 from moeserve.shard.store import ExpertStore
 from moeserve.spec.model import ModelSpec
 
@@ -31,7 +31,10 @@ class Executor(Protocol):
         """Called once, in the thread that will launch passes."""
 
     def launch(self, batch: list[Request]) -> None:
-        """Start replacing each request's rows with its result. They share a layer."""
+        """Start replacing each request's rows with its result. They share a layer.
+
+        A request that takes its experts in halves comes alone.
+        """
 
     def done(self) -> bool:
         """Raises if the pass failed."""
@@ -55,6 +58,7 @@ class CpuExecutor:
         self._staging = staging
         self._worker = ThreadPoolExecutor(1, "shard-compute")
         self._running: Future[None] = Future()
+        self._carried = torch.empty(0)
         self.set_threads(torch.get_num_threads())
 
     def is_warm(self, layers: Iterable[int]) -> bool:
@@ -91,15 +95,23 @@ class CpuExecutor:
     def _compute(self, batch: list[Request]) -> None:
         hidden, ids, weights = map(torch.cat, zip(*map(self._unpack, batch), strict=True))
         out = torch.empty_like(hidden)
-        layer = batch[0].layer
+        layer, half, ids = batch[0].layer, batch[0].half, ids.int()
+        if half:
+            ids = ids.where((ids * HALF_HASH >> 15 & 1) == half - 1, -1)
         self._store.program(layer)(
-            torch.tensor([layer], dtype=torch.int32), hidden, ids.int(), weights, out
+            torch.tensor([layer], dtype=torch.int32), hidden, ids, weights, out
         )
+        if half is Half.FIRST:
+            self._carried = out
+            return
+        if half is Half.SECOND:
+            out += self._carried
         for request, result in zip(batch, out.split([r.tokens for r in batch]), strict=True):
             self._rows(request, torch.bfloat16).copy_(result)
 
     def _unpack(self, request: Request) -> tuple[Tensor, Tensor, Tensor]:
-        body, data = request.body, self._staging[request.offset :]
+        memory = request.desk.memory if request.desk else self._staging
+        body, data = request.body, memory[request.offset :]
         weights = data[: body.scales].view(torch.float32).view(request.tokens, -1)
         ids = data[body.ids : body.ids_end].view(torch.int16).view(request.tokens, -1)
         if not request.fp8:

@@ -7,16 +7,16 @@ from torch import Tensor
 
 from moeserve.shard.executor import Progress
 from moeserve.shard.request import Request
-from moeserve.shard.scheduler import MAX_PASS_TOKENS
 from moeserve.shard.staging import Staging
 from moeserve.shard.store import ExpertStore, Program
+from moeserve.spec.memory import MAX_PASS_TOKENS
 from moeserve.spec.model import ModelSpec
 
 SIZES = (1, 4, 16, 32, 64, 128, 256, 512, 1024, MAX_PASS_TOKENS)  # a pass is padded to the next
 
 
 class GpuExecutor:
-    polled, awake = True, 0.001  # being woken would cost as much as a small pass takes
+    polled, awake = True, 0.01  # being woken would cost as much as a small pass takes
     threads = 1
 
     def __init__(

@@ -13,14 +13,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from math import inf
 
-from moeserve.shard.request import BULK_TOKENS, Request
+from moeserve.shard.request import BULK_TOKENS, Half, Request
+from moeserve.spec.memory import MAX_PASS_TOKENS
 
-MAX_PASS_TOKENS = 2048
 MAX_PASS_REQUESTS = 32
 MAX_WAIT = 0.05  # seconds; a request this old goes next, in step or not
 # 1 + turnaround / pass groups keep the device busy. One too few costs less than one too many.
 _GROUPS_BIAS = 1.35
 _STREAK = 3  # layers in order, after which a frontend counts as walking
+_HOLD = 0.0005  # seconds for which a prefill leaves the device to frontends that are due back
 _FORGET = 0.25  # seconds without a request
 
 
@@ -43,15 +44,21 @@ class Scheduler:
         order = sorted(layers)
         self._after = dict(zip(order, order[1:] + order[:1], strict=True))
         self._ring = order[-1] - order[0] + 1
-        self._queues: dict[int, list[Request]] = {}  # by layer, oldest first, never empty
+        self._queues: dict[int, list[Request]] = {}  # by layer, never empty; all oldest first
         self._bulk: deque[Request] = deque()
         self._frontends: dict[int, _Frontend] = {}  # by caller; those that send small requests
         self._pass = 0.0  # seconds, on average
+        self._bulk_pass = 0.0  # the same for one chunk of a prefill
         self._turnaround = 0.0  # over all walking frontends
         self._bulk_is_next = False
+        self._hold_until = 0.0
         self._next_sweep = 0.0
         self.queued = 0
         self.wake_at = inf  # until then, `take` has nothing to give
+
+    def others_decode(self, request: Request) -> bool:
+        """Whether another caller has sent a small request lately."""
+        return len(self._frontends) > (request.caller in self._frontends)
 
     def add(self, request: Request) -> None:
         self.queued += 1
@@ -84,6 +91,7 @@ class Scheduler:
         queue.remove(request)
         if not queue:
             del self._queues[request.layer]
+        self._sort()
         frontend = self._frontends[request.caller]
         frontend.open -= 1
         frontend.streak = 0
@@ -93,20 +101,35 @@ class Scheduler:
         """The next pass, or nothing yet. Call it only while no pass runs."""
         self.wake_at = inf
         batch: list[Request] = []
-        if self._queues and not (self._bulk and self._bulk_is_next):
+        bulk_is_next, self._bulk_is_next = self._bulk and self._bulk_is_next, False
+        if self._queues and not bulk_is_next:
             batch = self._take_small(now)
-        self._bulk_is_next = bool(batch)
-        if not batch and self._bulk:
-            batch = self._take_bulk(now)
+        if self._bulk and not batch:
+            # Started as frontends leave, a chunk runs while they are away. Later, they would wait.
+            if bulk_is_next or now >= self._hold_until or not self.others_decode(self._bulk[0]):
+                batch = self._take_bulk(now)
+            else:
+                self.wake_at = min(self.wake_at, self._hold_until)
         if batch:
             self.queued -= len(batch)
             self.wake_at = 0.0 if self.queued else inf
         return batch
 
     def finished(self, batch: list[Request], started: float, now: float) -> None:
-        if batch[0].tokens >= BULK_TOKENS:
+        """A request that comes out as `Half.SECOND` is queued again."""
+        if (first := batch[0]).tokens >= BULK_TOKENS:
+            if first.half is Half.FIRST:
+                self.add(first)
+                self._bulk.rotate()  # to the front
+                first.half = Half.SECOND
+            elif first.half is Half.SECOND:
+                first.half = Half.BOTH
+            elif len(batch) == 1:
+                self._bulk_pass = _average(self._bulk_pass, now - started)
             return
         self._pass = _average(self._pass, now - started)
+        self._bulk_is_next = bool(self._bulk)
+        self._hold_until = now + min(2 * self._turnaround, _HOLD)
         for request in batch:
             frontend = self._frontends[request.caller]
             frontend.open -= 1
@@ -123,10 +146,17 @@ class Scheduler:
             }
 
     def _take_bulk(self, now: float) -> list[Request]:
-        """While anyone decodes, a prefill gets the device for one chunk at a time."""
+        """While anyone decodes, a prefill gets the device for one chunk at a time.
+
+        If that takes over twice as long as others' passes, it gets it for half a chunk's experts.
+        """
         self._sweep(now)
-        if self._frontends:
-            return [self._bulk.popleft()]
+        if self._frontends or self._bulk[0].half:
+            request = self._bulk.popleft()
+            long = self._bulk_pass > 2 * self._pass
+            if long and not request.half and self.others_decode(request):
+                request.half = Half.FIRST
+            return [request]
         layer = self._bulk[0].layer
         batch = _fitting((r for r in self._bulk if r.layer == layer), MAX_PASS_REQUESTS)
         for request in batch:
@@ -135,29 +165,29 @@ class Scheduler:
 
     def _take_small(self, now: float) -> list[Request]:
         queues = self._queues
-        oldest = min([queue[0] for queue in queues.values()], key=_arrival)
+        oldest = next(iter(queues.values()))[0]
         if len(self._frontends) == 1 or now - oldest.arrived >= MAX_WAIT:
             return self._pop(oldest.layer, MAX_PASS_REQUESTS)
 
         # Who is due back at which layer, soon enough to be waited for.
         members = {layer: len(queue) for layer, queue in queues.items()}
+        slow, wake_at = 2 * self._turnaround, oldest.arrived + MAX_WAIT
         for frontend in self._frontends.values():
-            if frontend.streak < _STREAK:
-                if frontend.open:  # nobody can be said to be behind it
+            if frontend.open:
+                if frontend.streak < _STREAK:  # nobody can be said to be behind it
                     return self._pop(oldest.layer, MAX_PASS_REQUESTS)
-            elif not frontend.open and frontend.turnaround < 2 * self._turnaround:
+            elif frontend.streak >= _STREAK and frontend.turnaround < slow:
                 late = frontend.left + 2 * frontend.turnaround
                 if now < late:
                     layer = frontend.next_layer
                     members[layer] = members.get(layer, 0) + 1
-                    self.wake_at = min(self.wake_at, late)
+                    wake_at = late if late < wake_at else wake_at
 
         groups = int(_GROUPS_BIAS + self._turnaround / max(self._pass, 1e-6))
         size = min(-(-sum(members.values()) // groups), MAX_PASS_REQUESTS)
         held = self._held(members, groups, size) if len(members) > 1 else ()
-        self.wake_at = min(self.wake_at, oldest.arrived + MAX_WAIT)
-        for layer in sorted(queues, key=lambda layer: queues[layer][0].arrived):
-            queue = queues[layer]
+        self.wake_at = wake_at
+        for layer, queue in queues.items():
             if layer not in held and len(queue) >= min(size, members[layer]):
                 return self._pop(layer, size)
         return []
@@ -179,11 +209,11 @@ class Scheduler:
         batch = _fitting(queue, limit)
         if rest := queue[len(batch) :]:
             self._queues[layer] = rest
+            self._sort()
         return batch
 
-
-def _arrival(request: Request) -> float:
-    return request.arrived
+    def _sort(self) -> None:
+        self._queues = dict(sorted(self._queues.items(), key=lambda item: item[1][0].arrived))
 
 
 def _fitting(requests: Iterable[Request], limit: int) -> list[Request]:

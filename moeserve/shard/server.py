@@ -2,8 +2,10 @@
 
 import contextlib
 import logging
+import os
 import selectors
 import socket
+import sys
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -19,22 +21,22 @@ from moeserve.errors import Error, Overloaded, Unavailable
 from moeserve.metrics import ShardMetrics
 from moeserve.shard.executor import Executor
 from moeserve.shard.holdings import Holdings
-from moeserve.shard.request import Request
+from moeserve.shard.request import Half, Request
 from moeserve.shard.scheduler import Scheduler
 from moeserve.shard.session import Session
 from moeserve.spec.model import ModelSpec
 from moeserve.v1.frames_pb2 import Hello, Kind
 from moeserve.wire.arena import Arena
+from moeserve.wire.connection import Connection
 from moeserve.wire.credentials import Credentials
 from moeserve.wire.frames import HEARTBEAT
 from moeserve.wire.nixl import Nixl
 from moeserve.wire.status import refusal_of
-from moeserve.wire.window import Window
+from moeserve.wire.window import Window, unpin_unused
 
 log = logging.getLogger(__name__)
 
 _SPIN = 0.001  # seconds; a sleep cannot be shorter
-_RECORD_EVERY = 32  # passes; metrics are recorded sooner whenever there is nothing else to do
 _GPU_SUSPECT = 0.3  # a pass that takes this long on a GPU hangs: let callers fail over
 
 
@@ -44,6 +46,7 @@ class Limits:
     connections: int = 1024
     strangers: int = 256  # connections that have not authenticated; the oldest makes room
     windows: int = 128  # connections with shared memory; further ones use their sockets
+    desks: int = 256  # connections with memory of their own; further ones use the queue's
     greeting: float = 5.0  # seconds to authenticate in
     stall: float = 30.0  # seconds without a byte in the middle of a frame, either way
     gpu_pass: float = 20.0  # seconds, after which the device counts as lost
@@ -93,9 +96,10 @@ class Server:
         self.compute_seconds = 0.0
         self._strangers: dict[Session, None] = {}  # oldest first
         self._windows: WeakSet[Window] = WeakSet()
+        self._desks: WeakSet[Window] = WeakSet()
         self._running: list[Request] = []
         self._replies: deque[Session] = deque()
-        self._unrecorded: list[tuple[list[Request], float, float]] = []
+        self._unrecorded: deque[tuple[list[Request], float, float]] = deque()
         self._calls: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._launched = self._awake_until = self._next_tick = 0.0
         self._stop_at = inf
@@ -134,8 +138,11 @@ class Server:
 
     def _step(self, listener: socket.socket) -> None:
         bulk, ready = None, self._selector.select(self._timeout())
-        if len(self._unrecorded) > (_RECORD_EVERY if ready or self._replies else 0):
-            self._record()
+        # Metrics wait for a moment with nothing else to do, and are never left to pile up.
+        if len(self._unrecorded) > (2 if ready or self._replies else 0):
+            self._record(*self._unrecorded.popleft())
+        elif not (ready or self._replies or self._running):
+            os.sched_yield()  # a caller may be waiting for this very core
         for key, _ in ready:
             session = key.data
             if session is None:
@@ -183,6 +190,11 @@ class Server:
                 return
             now, self._running = monotonic(), []
             self.scheduler.finished(batch, self._launched, now)
+            if batch[0].half is Half.SECOND:
+                if self.open[batch[0]]:
+                    batch = []
+                else:
+                    self.scheduler.cancel(batch[0])
             self._unrecorded.append((batch, self._launched, now))
             self._awake_until = now + self._executor.awake
             for request in batch:
@@ -192,6 +204,7 @@ class Server:
                     self._replies.append(session)
                 else:
                     self._free(request)
+        unpin_unused()
         while self._calls:
             function, future = self._calls.popleft()
             future.set_result(function())
@@ -270,18 +283,17 @@ class Server:
     def _hung(self, now: float) -> bool:
         return bool(self._running) and self._executor.polled and now > self._launched + _GPU_SUSPECT
 
-    def _record(self) -> None:
-        for batch, started, ended in self._unrecorded:
+    def _record(self, batch: list[Request], started: float, ended: float) -> None:
+        self.passes += 1
+        self.compute_seconds += ended - started
+        self._compute_seconds.observe(ended - started)
+        if batch:
             tokens = sum([request.tokens for request in batch])
-            self.passes += 1
             self.requests += len(batch)
             self.tokens += tokens
-            self.compute_seconds += ended - started
             self._queue_seconds.observe(started - batch[0].arrived)
-            self._compute_seconds.observe(ended - started)
             self._metrics.batch_tokens.observe(tokens)
             self._metrics.batch_requests.observe(len(batch))
-        self._unrecorded.clear()
 
     # What sessions ask of the server.
 
@@ -296,10 +308,25 @@ class Server:
     def open_window(self, hello: Hello) -> Window | None:
         if hello.window_name and len(self._windows) < self._limits.windows:
             try:
-                self._windows.add(window := Window(hello, self._arena.pinned))
+                self._windows.add(window := Window.open(hello, self._arena.pinned))
                 return window
             except OSError as error:  # such as another user's, or another container's
                 log.debug("a caller's rows will go through its socket: %s", error)
+        return None
+
+    def move(self, session: Session, sock: socket.socket) -> None:
+        self._selector.register(sock, session.events, session)
+        self._selector.unregister(session.connection.fd)
+        session.connection.close()
+        session.connection = Connection(sock)
+
+    def open_desk(self, size: int) -> Window | None:
+        if sys.platform == "linux" and len(self._desks) < self._limits.desks:
+            try:
+                self._desks.add(desk := Window.private(size, self._arena.pinned))
+                return desk
+            except OSError as error:
+                log.debug("a caller's requests will go through the queue's memory: %s", error)
         return None
 
     def reserve(self, session: Session, request: Request) -> None:
@@ -335,6 +362,8 @@ class Server:
         self._metrics.dropped.labels(cause).inc()
 
     def _free(self, request: Request) -> None:
+        if request.desk:
+            return
         self._arena.free(request.offset, request.held)
         if self.nixl and request.home is self.nixl.arena:
             self.nixl.free(request.rows, request.tokens * self.spec.hidden * 2)

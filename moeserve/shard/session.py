@@ -2,6 +2,10 @@
 
 The conversation is a generator. It yields whenever it must wait for its socket or for a pass, and
 the shard's loop resumes it, so it reads as straight code and needs no thread.
+
+Small requests are read straight onto the connection's desk: pinned memory that no other connection
+ever uses. So the socket can send a reply's pages without copying them, since only the caller's next
+frame overwrites them. Large requests take room in the shard's arena.
 """
 
 import socket
@@ -25,22 +29,25 @@ from moeserve.v1.frames_pb2 import (
 from moeserve.wire import frames
 from moeserve.wire.arena import Arena
 from moeserve.wire.connection import Connection
-from moeserve.wire.frames import HEAD_BYTES
+from moeserve.wire.frames import ALIGNMENT, HEAD_BYTES
 from moeserve.wire.nixl import Peer
 from moeserve.wire.status import Moved, check_fingerprint
-from moeserve.wire.window import Window
+from moeserve.wire.window import Window, call_back
 
 if TYPE_CHECKING:
     from moeserve.shard.server import Server
 
 Waiting = Generator[int, None, None]  # yields the socket event that it waits for
 
-STEP_BYTES = 256 << 10  # a prefill moves this much at a time, so that decoding gets a turn between
+# A prefill moves this much at a time, so that others get a turn between.
+_STEP_BYTES, _STEP_BESIDE_DECODING = 512 << 10, 64 << 10
+_DESK_BYTES, _DESK_BESIDE_WINDOW = 1 << 20, 64 << 10
 _INBOX_BYTES = 16 << 10  # one read takes a head and a small body
+_LEND_BYTES = 32 << 10  # fewer are quicker to copy
 _PLANS = 256
 _DONE = memoryview(frames.result_head(0))
 _WORKING = frames.small_frame(KIND_WORKING)
-_SINK = memoryview(bytearray(STEP_BYTES))  # takes the bodies of refused requests
+_SINK = memoryview(bytearray(_STEP_BYTES))  # takes the bodies of refused requests
 
 
 class _Plan(NamedTuple):
@@ -52,6 +59,7 @@ class _Plan(NamedTuple):
     size: int  # of the body, as sent
     home: Arena | Window | None  # of the rows, if they are not in the body
     address: int
+    desk: Window | None  # if the request fits on it
 
 
 class Session:
@@ -67,26 +75,30 @@ class Session:
         self._head = memoryview(bytearray(HEAD_BYTES))
         self._peer: Peer | None = None  # if the caller's rows move through NIXL
         self._window: Window | None = None
+        self._desk: Window | None = None
+        self._likely = _INBOX_BYTES  # the size of the next frame
         self._plans: dict[bytes, _Plan] = {}  # by head
         self.steps = self._converse()
 
     def close(self) -> None:
         self.connection.close()
         self.steps.close()
-        self._window = None
+        self._window = self._desk = None
         self._plans.clear()
         if self._peer and self._server.nixl:
             self._server.nixl.part(self._peer)
 
     def heartbeat(self) -> bool:
         """False if the caller has stopped reading."""
-        return self.connection.send([memoryview(_WORKING)]) == len(_WORKING)
+        return self.connection.send([_WORKING]) == len(_WORKING)
 
     def _converse(self) -> Waiting:
         server = self._server
         try:
             yield from self._greet()
             inbox = memoryview(bytearray(_INBOX_BYTES))
+            if self._desk:  # a head goes just before the place of its body
+                inbox = self._desk.view[ALIGNMENT - HEAD_BYTES :]
             while True:
                 server.busy.discard(self)
                 self.bulk = False
@@ -130,34 +142,44 @@ class Session:
             self._peer = server.nixl.meet(hello)
             reply.MergeFrom(server.nixl.hello)
         server.admit(self)
-        if window := server.open_window(hello):
-            self._window, reply.window_name = window, hello.window_name
+        window = self._window = server.open_window(hello)
+        local = window and call_back(hello)
+        if window:
+            reply.window_name, reply.window_socket = hello.window_name, bool(local)
+        if not self._peer:
+            self._desk = server.open_desk(_DESK_BESIDE_WINDOW if window else _DESK_BYTES)
         yield from self._write(memoryview(frames.small_frame(KIND_OK, reply.SerializeToString())))
+        if local:
+            server.move(self, local)
 
     def _answer(self, inbox: memoryview) -> Waiting:
         """Most requests arrive whole, so each step first tries to do without waiting."""
         server, connection = self._server, self.connection
-        if (count := connection.receive(inbox)) < HEAD_BYTES:
+        if (count := connection.receive(inbox, self._likely)) < HEAD_BYTES:
             yield from self._read(inbox[count:HEAD_BYTES])
             count = HEAD_BYTES
         head, early = inbox[:HEAD_BYTES].tobytes(), count - HEAD_BYTES
-        layer, tokens, caller, fp8, body, size, home, address = self._plans.get(head) or self._plan(
-            head
-        )
+        plan = self._plans.get(head) or self._plan(head)
+        layer, tokens, caller, fp8, body, size, home, address, desk = plan
         if early > size:
             raise InvalidRequest("a frame came before the answer to the one before")
-        request = Request(layer, tokens, caller, fp8, body, 0, 0, home)
-        self.owed, self.bulk = True, tokens >= BULK_TOKENS and not home
-        try:
-            server.reserve(self, request)
-        except Overloaded as error:
-            for done in range(early, size, STEP_BYTES):
-                yield from self._read(_SINK[: size - done])
-            yield from self._refuse(error)
-            return
-
-        memory, start = server.memory, request.offset
-        memory[start : start + early] = inbox[HEAD_BYTES:count]
+        self.owed = True
+        if desk:
+            memory, start, rows = desk.view, ALIGNMENT, 0 if home else ALIGNMENT + body.hidden
+            request = Request(layer, tokens, caller, fp8, body, start, 0, home or desk, rows, desk)
+            self.request, self._likely = request, max(HEAD_BYTES + size, _INBOX_BYTES)
+        else:
+            request = Request(layer, tokens, caller, fp8, body, 0, 0, home)
+            self.bulk, self._likely = tokens >= BULK_TOKENS and not home, _INBOX_BYTES
+            try:
+                server.reserve(self, request)
+            except Overloaded as error:
+                for done in range(early, size, _STEP_BYTES):
+                    yield from self._read(_SINK[: size - done])
+                yield from self._refuse(error)
+                return
+            memory, start = server.memory, request.offset
+            memory[start : start + early] = inbox[HEAD_BYTES:count]
         if early < size:
             yield from self._read(memory[start + early : start + size])
         if address:
@@ -175,15 +197,18 @@ class Session:
             raise ConnectionAbortedError("the caller hung up, or spoke out of turn")
         self.owed = False
         if address:
-            yield from self._lend(request)
+            yield from self._offer(request)
         elif home:
             yield from self._write(_DONE)
         else:
             # The reply's head goes just before its rows, over the ids, to make one run of bytes.
-            size = tokens * server.spec.hidden * 2
-            reply = memory[request.rows - HEAD_BYTES : request.rows + size]
+            start, size = request.rows - HEAD_BYTES, tokens * server.spec.hidden * 2
+            reply = memory[start : request.rows + size]
             reply[:HEAD_BYTES] = frames.result_head(size)
-            yield from self._write(reply)
+            if desk and size >= _LEND_BYTES and not connection.tls:
+                reply = reply[connection.lend(desk.fd, start, len(reply)) :]
+            if reply:
+                yield from self._write(reply)
         server.release(self)
         server.holdings.count(layer, ids)
 
@@ -213,10 +238,13 @@ class Session:
             raise InvalidRequest(
                 f"the frame claims {header.size} bytes, but {tokens} tokens take {size}"
             )
+        desk, room = self._desk, ALIGNMENT + body.hidden + (0 if home else tokens * spec.hidden * 2)
+        if tokens >= BULK_TOKENS or (desk and room > desk.size):
+            desk = None
         if len(self._plans) == _PLANS:
             self._plans.clear()
         self._plans[head] = plan = _Plan(
-            layer, tokens, header.caller, fp8, body, size, home, header.address
+            layer, tokens, header.caller, fp8, body, size, home, header.address, desk
         )
         return plan
 
@@ -229,7 +257,7 @@ class Session:
             if self.connection.receive(self._head):
                 raise ConnectionAbortedError("the caller spoke out of turn")
 
-    def _lend(self, request: Request) -> Waiting:
+    def _offer(self, request: Request) -> Waiting:
         nixl = self._server.nixl
         assert nixl
         header = Header(kind=KIND_OK, address=nixl.arena.address + request.rows)
@@ -246,9 +274,13 @@ class Session:
         self._server.count_refusal(error)
         yield from self._write(memoryview(frames.refusal(error)))
 
+    def _step(self) -> int:
+        beside = self.request and self._server.scheduler.others_decode(self.request)
+        return _STEP_BESIDE_DECODING if beside else _STEP_BYTES
+
     def _read(self, into: memoryview) -> Waiting:
         while into:
-            if count := self.connection.receive(into, STEP_BYTES if self.bulk else 0):
+            if count := self.connection.receive(into, self._step() if self.bulk else 0):
                 if count == len(into):
                     return
                 into, self.moved = into[count:], monotonic()
@@ -256,7 +288,7 @@ class Session:
 
     def _write(self, data: memoryview) -> Waiting:
         while True:
-            if count := self.connection.send([data[:STEP_BYTES] if self.bulk else data]):
+            if count := self.connection.send([data[: self._step()] if self.bulk else data]):
                 if count == len(data):
                     return
                 data, self.moved = data[count:], monotonic()

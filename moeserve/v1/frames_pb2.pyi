@@ -53,7 +53,7 @@ class Header(_message.Message):
     def __init__(self, kind: _Optional[_Union[Kind, str]] = ..., size: _Optional[int] = ..., layer: _Optional[int] = ..., tokens: _Optional[int] = ..., fp8: bool = ..., caller: _Optional[int] = ..., address: _Optional[int] = ..., shared: bool = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("version", "token", "fingerprint", "slice_start", "slice_stop", "nixl_agent", "nixl_device", "window_pid", "window_fd", "window_name")
+    __slots__ = ("version", "token", "fingerprint", "slice_start", "slice_stop", "nixl_agent", "nixl_device", "window_pid", "window_fd", "window_name", "window_socket")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
@@ -64,6 +64,7 @@ class Hello(_message.Message):
     WINDOW_PID_FIELD_NUMBER: _ClassVar[int]
     WINDOW_FD_FIELD_NUMBER: _ClassVar[int]
     WINDOW_NAME_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_SOCKET_FIELD_NUMBER: _ClassVar[int]
     version: int
     token: str
     fingerprint: str
@@ -74,4 +75,5 @@ class Hello(_message.Message):
     window_pid: int
     window_fd: int
     window_name: str
-    def __init__(self, version: _Optional[int] = ..., token: _Optional[str] = ..., fingerprint: _Optional[str] = ..., slice_start: _Optional[int] = ..., slice_stop: _Optional[int] = ..., nixl_agent: _Optional[bytes] = ..., nixl_device: _Optional[int] = ..., window_pid: _Optional[int] = ..., window_fd: _Optional[int] = ..., window_name: _Optional[str] = ...) -> None: ...
+    window_socket: bool
+    def __init__(self, version: _Optional[int] = ..., token: _Optional[str] = ..., fingerprint: _Optional[str] = ..., slice_start: _Optional[int] = ..., slice_stop: _Optional[int] = ..., nixl_agent: _Optional[bytes] = ..., nixl_device: _Optional[int] = ..., window_pid: _Optional[int] = ..., window_fd: _Optional[int] = ..., window_name: _Optional[str] = ..., window_socket: bool = ...) -> None: ...

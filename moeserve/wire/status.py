@@ -1,5 +1,7 @@
 """How errors cross the wire: as gRPC status codes, and as kinds of frame."""
 
+import re
+
 import grpc
 from grpc import StatusCode
 
@@ -19,6 +21,10 @@ MAX_MESSAGE_CHARACTERS = 1000  # gRPC drops a status whose metadata passes 8 KiB
 
 class Moved(Unavailable):
     """A shard does not hold what it was asked for: the caller's placement is stale."""
+
+
+class Cancelled(Unavailable):
+    """The caller has gone, or the router is closing."""
 
 
 # Subclasses come before their bases.
@@ -55,6 +61,8 @@ def error_of(failure: grpc.RpcError, address: str) -> Error:
     code, details = failure.code(), failure.details() or failure.code().name
     if code is StatusCode.UNAVAILABLE and "CERTIFICATE_VERIFY_FAILED" in details:
         return Unauthenticated(f"{address}: {details}; check MOESERVE_TLS_CA and _NAME")
+    if re.search("last error: .*Connection refused", details):
+        return Unavailable(f"nothing listens at {address}: the connection was refused")
     # gRPC reports a connection that broke under a call as UNKNOWN or INTERNAL at times.
     if code in (StatusCode.UNKNOWN, StatusCode.INTERNAL) and details.startswith(
         ("Stream removed", "Received RST_STREAM")

@@ -1,5 +1,6 @@
 """Tensors as raw bytes."""
 
+import ctypes
 from functools import lru_cache
 
 import numpy as np
@@ -24,9 +25,21 @@ _CODES: dict[object, int] = {dtype: code for code, dtype in _DTYPES.items()} | {
 _MAX_SIDE = 1 << 31
 
 
-def raw(tensor: Tensor) -> np.ndarray:
-    """A contiguous host matrix as `[rows, bytes per row]` uint8, sharing its memory."""
-    return tensor.view(torch.uint8).numpy()
+class _Memory(ctypes.Array[ctypes.c_ubyte]):
+    """The bytes from an address on. It keeps their tensor alive."""
+
+    __slots__ = ("tensor",)
+    _type_, _length_ = ctypes.c_ubyte, 1 << 46
+    tensor: Tensor
+
+
+def flat(tensor: Tensor) -> memoryview:
+    """A contiguous host tensor's own bytes. Going through numpy would cost five torch operators."""
+    size, address = tensor.nbytes, tensor.data_ptr()
+    assert tensor.is_cpu and tensor.is_contiguous() and (address or not size)
+    memory = _Memory.from_address(address)
+    memory.tensor = tensor
+    return memoryview(memory).cast("B")[:size] if size else memoryview(bytearray())
 
 
 def encode(tensor: Tensor | np.ndarray, field: int) -> list[bytes | memoryview]:
@@ -34,22 +47,24 @@ def encode(tensor: Tensor | np.ndarray, field: int) -> list[bytes | memoryview]:
 
     The join is then the data's only copy, where building a message would make three.
     """
-    code, shape = _CODES[tensor.dtype], tensor.shape
-    data = memoryview(b"")
-    if 0 not in shape:
-        array = raw(tensor.cpu().contiguous()) if isinstance(tensor, Tensor) else tensor
-        data = np.ascontiguousarray(array).data.cast("B")
-    return [_prefix(field, code, shape, len(data)), data]
+    if isinstance(tensor, Tensor):
+        return [opening(tensor, field), flat(tensor.cpu().contiguous())]
+    return [opening(tensor, field), tensor.tobytes()]
+
+
+def opening(tensor: Tensor | np.ndarray, field: int) -> bytes:
+    """What comes before the data in such a field."""
+    return _prefix(field, _CODES[tensor.dtype], tensor.shape, tensor.nbytes)
 
 
 @lru_cache(1024)
 def _prefix(field: int, code: int, shape: tuple[int, ...], size: int) -> bytes:
     inner = pb.Tensor(dtype=code, shape=shape).SerializeToString()  # type: ignore[arg-type]
-    inner += _opening(pb.Tensor.DATA_FIELD_NUMBER, size)
-    return _opening(field, len(inner) + size) + inner
+    inner += _tag(pb.Tensor.DATA_FIELD_NUMBER, size)
+    return _tag(field, len(inner) + size) + inner
 
 
-def _opening(field: int, size: int) -> bytes:
+def _tag(field: int, size: int) -> bytes:
     """The tag and the length, in base 128, of a length-delimited field."""
     digits = [field << 3 | 2]
     while size > 0x7F:

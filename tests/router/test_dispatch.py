@@ -12,6 +12,7 @@ from moeserve.router.combine import combine, grouping
 from moeserve.router.dispatch import CHOICES, Routes, Uncovered
 from moeserve.router.payload import Buffer, DevicePayload
 from moeserve.spec.scheme import Format, Scheme
+from moeserve.wire.tensors import flat
 from moeserve.wire.topology import Topology, decode, encode
 from tests.pools import round_robin
 
@@ -26,6 +27,10 @@ def topology(groups, tp=1, copies=1, down=()):
 def batch_of(ids):
     ids = torch.tensor(ids)
     return check(SPEC, 0, torch.randn(len(ids), 64), ids, torch.rand(ids.shape), None)
+
+
+def ids_of(part):
+    return np.frombuffer(part.ids, np.int16).reshape(-1, SPEC.top_k)
 
 
 @given(
@@ -51,9 +56,10 @@ def test_each_slice_of_each_choice_goes_once_to_a_shard_that_holds_it(
         rows = slice(part.start, part.stop)
         tokens = np.arange(len(ids)) if dispatch.tokens is None else dispatch.tokens[rows]
         assert plan.shard not in down and len(set(tokens)) == len(tokens)
-        assert (part.ids.max(1) >= 0).all() and np.array_equal(part.weights, batch.weights[tokens])
-        for row, column in zip(*np.nonzero(part.ids >= 0), strict=True):
-            assert ids[tokens[row]][column] == part.ids[row, column] in plan.experts[0]
+        chosen = ids_of(part)
+        assert (chosen.max(1) >= 0).all() and part.weights == batch.weights[tokens].tobytes()
+        for row, column in zip(*np.nonzero(chosen >= 0), strict=True):
+            assert ids[tokens[row]][column] == chosen[row, column] in plan.experts[0]
             sent[tokens[row], column, plan.slice] += 1
     pairs = zip(*np.nonzero(batch.ids >= 0), strict=True)
     assert sent == Counter((*pair, index) for pair in pairs for index in range(tp))
@@ -69,14 +75,14 @@ def test_copies_of_an_expert_take_equal_turns(copies):
 def test_copies_are_chosen_so_that_no_shard_reads_all_the_experts():
     routes, batch = Routes(topology(2, copies=2)), batch_of([[0, 1, 2], [3, -1, -1]])
     for turn in range(CHOICES):
-        assert [(part.ids >= 0).sum() for part in routes.dispatch(batch, turn).parts] == [2, 2]
+        assert [(ids_of(part) >= 0).sum() for part in routes.dispatch(batch, turn).parts] == [2, 2]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_partial_sums_are_added_in_fp32(dtype):
     dispatch = Routes(topology(3)).dispatch(batch_of([[0, 1, 2], [-1, -1, -1]]), 0)
     partials = torch.tensor([[2.0**17], [1.0], [-(2.0**17)]]).bfloat16().repeat(1, 64)
-    total = combine(partials, *grouping(dispatch, 2, torch.device("cpu")), dtype)
+    total = combine(partials, *grouping(dispatch, 2), dtype)
     assert total.dtype == dtype and total[:, 0].tolist() == [1, 0]
 
 
@@ -84,15 +90,15 @@ def test_partial_sums_are_added_in_fp32(dtype):
 def test_a_device_frontend_sends_fp8_and_combines_what_comes_back(groups):
     batch = check(SPEC, 0, *random_batch(SPEC, 40), None)
     dispatch = Routes(topology(groups)).dispatch(batch, 0)
-    payload = DevicePayload(batch, dispatch, Buffer(pinned=False), fp8=True)
+    payload = DevicePayload(batch, dispatch, Buffer(), fp8=True)
     landing, copies = payload.prepare(), torch.zeros(40, 1)
-    for part in dispatch.parts:
-        scales, rows = payload.outgoing(part.start, part.stop)
-        values = torch.from_numpy(rows).view(torch.float8_e4m3fn).float()
+    for part, result in zip(dispatch.parts, landing, strict=True):
+        scales, rows = payload.outgoing(part)
+        values = torch.frombuffer(rows, dtype=torch.float8_e4m3fn).view(-1, 64).float()
         echoed = (
             values * torch.frombuffer(bytearray(scales), dtype=torch.float32)[:, None]
         ).bfloat16()
-        landing[part.start : part.stop] = echoed.view(torch.uint8).numpy()
+        result[:] = flat(echoed)
         copies[slice(None) if groups == 1 else dispatch.tokens[part.start : part.stop]] += 1
     payload.finish()
     torch.testing.assert_close(batch.result() / copies, batch.hidden.float(), rtol=0.07, atol=0.001)

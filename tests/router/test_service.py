@@ -103,10 +103,10 @@ def test_a_client_with_only_generated_stubs_gets_the_same_bytes(model, served, t
     protoc(f"--proto_path={ROOT}/protos/moeserve/v1", *outputs, "experts.proto")
     batch = model.batch()
     for name, tensor in zip(("hidden", "ids", "weights"), batch, strict=True):
-        (tmp_path / name).write_bytes(tensors.raw(tensor).tobytes())
+        (tmp_path / name).write_bytes(tensors.flat(tensor).tobytes())
     got = subprocess.check_output([sys.executable, "-c", STUBS_ONLY, served.address], cwd=tmp_path)
     with Client(served.address) as client:
-        assert got == tensors.raw(client.forward(1, *batch)).tobytes() * 3
+        assert got == tensors.flat(client.forward(1, *batch)).tobytes() * 3
 
 
 @pytest.mark.slow

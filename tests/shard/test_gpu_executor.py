@@ -13,7 +13,7 @@ from moeserve.bench.service.pool import ProcessPool
 from moeserve.checkpoint.source import Checkpoint
 from moeserve.kernels.reference import relative_error
 from tests import pools
-from tests.pools import assert_right, eventually, pool, round_robin
+from tests.pools import assert_right, eventually, pool, round_robin, traffic
 
 pytestmark = pytest.mark.gpu
 model = pools.model
@@ -61,6 +61,20 @@ def test_merged_callers_get_their_own_rows_beside_a_nan(model, client):
 
     with ThreadPoolExecutor(8) as threads:
         assert all(threads.map(call, range(200)))
+
+
+def test_a_prefill_beside_decoding_is_right_in_halves(model, served, client):
+    shard = served.shards[0]
+    shard._server.scheduler._bulk_pass = 1e6
+
+    def halved():
+        stats = shard.stats()
+        return stats["passes"] - stats["requests"]
+
+    before = halved()
+    with Client(served.address) as decoder, traffic(model, decoder, threads=1):
+        assert_right(model, client, tokens=512)
+    assert halved() > before
 
 
 @pytest.mark.parametrize("route", ["direct", "router"])

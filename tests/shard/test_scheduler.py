@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moeserve.shard.request import Request
-from moeserve.shard.scheduler import MAX_PASS_REQUESTS, MAX_PASS_TOKENS, MAX_WAIT, Scheduler
+from moeserve.shard.request import Half, Request
+from moeserve.shard.scheduler import MAX_PASS_REQUESTS, MAX_WAIT, Scheduler
+from moeserve.spec.memory import MAX_PASS_TOKENS
 
 US = 1e-6
 LAYERS = 48
@@ -18,7 +19,7 @@ PASS = 250 * US  # whatever the batch, as when reading the weights takes all the
 REPLY = 30 * US  # replies leave one after the other
 
 
-def simulate(away, seconds=1.0, seed=0, steps=None, tokens=None, pause=0.0):
+def simulate(away, seconds=1.0, seed=0, steps=None, tokens=None, pause=0.0, small=PASS):
     """Frontend i returns `away[i]` after each reply. Returns each one's waits for its passes."""
     rng, scheduler = random.Random(seed), Scheduler(range(LAYERS))
     steps, tokens = steps or {}, tokens or {}
@@ -32,8 +33,13 @@ def simulate(away, seconds=1.0, seed=0, steps=None, tokens=None, pause=0.0):
         if not (batch := scheduler.take(now)):
             now = max(min(scheduler.wake_at, arrivals[0][0] if arrivals else inf), now + US)
             continue
-        started, now = now, now + PASS
+        started, now = (
+            now,
+            now + (small if batch[0].tokens == 32 else PASS / 2 if batch[0].half else PASS),
+        )
         scheduler.finished(batch, started, now)
+        if batch[0].half is Half.SECOND:
+            continue
         for place, request in enumerate(batch, 1):
             waits[request.caller].append(started - request.arrived)
             layer = (request.layer + steps.get(request.caller, 1)) % LAYERS
@@ -88,6 +94,22 @@ def test_decoding_waits_for_one_chunk_of_a_prefill_and_the_prefill_moves_on():
     assert min(map(len, waits[1:])) > 200
 
 
+def test_a_prefill_fits_into_the_time_that_a_quick_frontend_is_away():
+    away, tokens = [100 * US, 700 * US, 300 * US], {1: 512, 2: 512}
+    waits = simulate(away, tokens=tokens, steps=dict.fromkeys(tokens, 0), small=PASS / 8)
+    assert max(waits[0][100:]) <= PASS / 10
+    assert min(map(len, waits[1:])) > 500
+
+
+def test_a_lone_frontends_prefill_is_neither_held_nor_halved():
+    scheduler, now = Scheduler(range(LAYERS)), 0.0
+    for layer, tokens in enumerate([512, 1, 1, 1, 1, 512]):
+        scheduler.add(request := Request(layer, tokens, 7, arrived=now))
+        assert scheduler.take(now) == [request] and not request.half
+        scheduler.finished([request], now, now := now + tokens * US)
+        now += 100 * US
+
+
 @given(
     st.lists(
         st.tuples(st.integers(0, 3), st.integers(1, 512), st.integers(0, 5), st.booleans()),
@@ -103,8 +125,8 @@ def test_every_request_that_is_not_cancelled_runs_once_in_a_pass_that_fits(calls
             assert len({request.layer for request in batch}) == 1
             assert len(batch) <= MAX_PASS_REQUESTS
             assert sum(request.tokens for request in batch) <= MAX_PASS_TOKENS
-            scheduler.finished(batch, now, now + PASS)
-            ran.extend(batch)
+            scheduler.finished(batch, now, now + PASS * batch[0].tokens / 512)
+            ran.extend(request for request in batch if not request.half)
         now += PASS
 
     for number, (layer, tokens, caller, cancelled) in enumerate(calls):
@@ -115,7 +137,7 @@ def test_every_request_that_is_not_cancelled_runs_once_in_a_pass_that_fits(calls
             wanted.append(request)
         if number % 7 == 0:
             run_one()
-    for _ in range(len(calls) + int(MAX_WAIT / PASS)):
+    for _ in range(3 * len(calls) + int(MAX_WAIT / PASS)):
         run_one()
     assert sorted(map(id, ran)) == sorted(map(id, wanted))
     assert scheduler.queued == 0

@@ -1,8 +1,10 @@
 """A shard's socket, given frames by hand: wrong ones, half ones, and too many."""
 
+import mmap
+import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 import torch
@@ -14,8 +16,8 @@ from moeserve.shard.server import Limits
 from moeserve.v1 import frames_pb2 as pb
 from moeserve.wire import frames
 from moeserve.wire.address import split
-from moeserve.wire.tensors import raw
-from moeserve.wire.window import Window, offered
+from moeserve.wire.tensors import flat
+from moeserve.wire.window import Offer, Window, call_back, map_over
 from tests import pools
 from tests.pools import Gate, assert_right, eventually, pool
 
@@ -43,6 +45,9 @@ class Caller:
                 return header.kind, self._file.read(header.size)
         return None, b""
 
+    def result(self):
+        return torch.frombuffer(bytearray(self.answer()[1]), dtype=torch.bfloat16).view(-1, 256)
+
     def close(self):
         self._file.close()
         self.socket.close()
@@ -50,8 +55,8 @@ class Caller:
 
 def forward(batch, **changes):
     hidden, ids, weights = batch
-    routing = raw(weights).tobytes() + raw(ids.short()).tobytes()
-    body = routing + bytes(-len(routing) % 128) + raw(hidden).tobytes()
+    routing = flat(weights).tobytes() + flat(ids.short()).tobytes()
+    body = routing + bytes(-len(routing) % 128) + flat(hidden).tobytes()
     fields = {"kind": pb.KIND_FORWARD, "size": len(body), "tokens": len(ids)}
     return frames.pack(pb.Header(**fields | changes)) + body
 
@@ -73,14 +78,15 @@ def start(model):
         yield start
 
 
-def test_a_frame_that_arrives_in_pieces_gets_the_clients_result(model, start):
-    started, call = start()
+@pytest.mark.parametrize("desks", [0, 1])
+def test_a_frame_that_arrives_in_pieces_gets_the_clients_result(model, start, desks):
+    started, call = start(desks=desks)
     caller, frame = call(), forward(model.batch())
     caller.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     for at in range(0, len(frame), 37):
         caller.socket.sendall(frame[at : at + 37])
     with Client(started.address) as client:
-        assert caller.answer() == (pb.KIND_OK, raw(client.forward(0, *model.batch())).tobytes())
+        assert caller.answer() == (pb.KIND_OK, flat(client.forward(0, *model.batch())).tobytes())
 
 
 @pytest.mark.parametrize(
@@ -152,6 +158,23 @@ def test_half_a_frame_and_an_unread_reply_hold_up_no_one_and_are_dropped(model, 
     eventually(lambda: idle <= started.shards[0].stats().items())
 
 
+def test_a_reply_that_is_read_late_is_untouched_by_others_even_once_the_shard_has_gone(
+    model, start
+):
+    started, call = start()
+    late, other, batch = call(), call(), model.batch(70)
+    late.socket.sendall(forward(batch))
+    eventually(lambda: started.shards[0].stats()["requests"] == 1)
+    for seed in (1, 2):
+        other.socket.sendall(forward(model.batch(255, seed)))
+        y = other.result()
+        assert relative_error(y, model.reference(0, *model.batch(255, seed))) < 0.06
+    started.shards[0].stop()
+    eventually(lambda: not started.shards[0]._server._desks)
+    y = late.result()
+    assert relative_error(y, model.reference(0, *batch)) < 0.06
+
+
 def test_a_full_queue_refuses_at_once_and_the_client_backs_off(model, start):
     started, call = start(queue_bytes=320 << 10)
     gate, first, second = Gate(started.shards[0]), call(), call()
@@ -195,10 +218,32 @@ def test_queued_requests_for_one_layer_share_a_pass_and_a_cancelled_one_is_left_
     eventually(lambda: shard.stats()["queued"] == 3)
     gate.open()
     for caller, batch in zip(callers[3:], batches[3:], strict=True):
-        y = torch.frombuffer(bytearray(caller.answer()[1]), dtype=torch.bfloat16).view(-1, 256)
+        y = caller.result()
         assert relative_error(y, model.reference(0, *batch)) < 0.07
     done = {"passes": 2, "requests": 4, "queue_bytes": 0}.items()
     eventually(lambda: done <= shard.stats().items())
+
+
+@pytest.mark.parametrize("cancel", [False, True])
+def test_a_prefill_beside_decoding_takes_its_experts_in_halves(model, start, cancel):
+    started, call = start()
+    shard, decoder, caller, batch = started.shards[0], call(), call(), model.batch(300)
+    shard._server.scheduler._bulk_pass = 1e6
+    gate = Gate(shard)
+    decoder.socket.sendall(forward(model.batch(), caller=1))
+    assert gate.entered.wait(30)
+    caller.socket.sendall(forward(batch))
+    eventually(lambda: shard.stats()["queued"] == 1)
+    gate.step()  # the first half is running now
+    if cancel:
+        caller.close()
+        eventually(lambda: shard.stats()["connections"] == 1)
+    gate.open()
+    if not cancel:
+        y = caller.result()
+        assert relative_error(y, model.reference(0, *batch)) < 0.06
+    done = {"passes": 3 - cancel, "requests": 2, "queued": 0, "in_flight": 0, "queue_bytes": 0}
+    eventually(lambda: done.items() <= shard.stats().items())
 
 
 def test_a_drop_waits_for_the_requests_that_were_accepted_before_it(model, start):
@@ -214,7 +259,7 @@ def test_a_drop_waits_for_the_requests_that_were_accepted_before_it(model, start
         assert callers[2].answer()[0] == pb.KIND_MOVED and not dropping.done()
         gate.open()
     for layer, caller in enumerate(callers[:2]):
-        y = torch.frombuffer(bytearray(caller.answer()[1]), dtype=torch.bfloat16).view(-1, 256)
+        y = caller.result()
         assert relative_error(y, model.reference(layer, *model.batch())) < 0.06
 
 
@@ -227,15 +272,36 @@ def test_an_add_that_fails_halfway_changes_nothing(start, monkeypatch):
     assert (shard.experts(), shard.stats()["weight_bytes"]) == before
 
 
+def test_another_user_can_take_neither_end_of_a_windows_socket(monkeypatch):
+    hello, me = pb.Hello(), os.geteuid()
+    with (
+        closing(Offer(4096, hello)) as offer,
+        call_back(hello) as stranger,
+        call_back(hello) as shard,
+    ):
+        monkeypatch.setattr(os, "geteuid", iter([me + 1, me, me + 1]).__next__)
+        with offer.accept() as accepted:
+            accepted.send(b"x")
+            assert (stranger.recv(1), shard.recv(1)) == (b"", b"x")
+        assert call_back(hello) is None
+        monkeypatch.undo()
+
+
 def test_a_window_is_opened_only_under_its_own_name_and_is_freed_with_its_connection(model, start):
     hello = pb.Hello()
-    with offered(4096, hello) as memory:
+    memory = memoryview(mmap.mmap(-1, mmap.PAGESIZE))
+    with closing(Offer(len(memory), hello)) as offer:
+        offer.map(memory)
         memory[7] = 9
-        assert Window(hello, pinned=False).memory[7] == 9
+        window = Window.open(hello, pinned=False)
+        assert window.memory[7] == 9
+        map_over(memory)
+        window.memory[8] = 9  # as a shard might that was given up on
+        assert not any(memory)
         for fd, name in ((hello.window_fd, "guess"), (1, hello.window_name)):
             wrong = pb.Hello(window_pid=hello.window_pid, window_fd=fd, window_name=name)
             with pytest.raises(OSError, match="not the caller's window"):
-                Window(wrong, pinned=False)
+                Window.open(wrong, pinned=False)
 
     started, _ = start(windows=1)
     windows = started.shards[0]._server._windows
@@ -243,4 +309,9 @@ def test_a_window_is_opened_only_under_its_own_name_and_is_freed_with_its_connec
         assert_right(model, first)
         assert_right(model, past_the_limit)
         assert len(windows) == 1
+        members = started.shards[0]._server.members
+        assert {each.connection.socket.family for each in members} == {
+            socket.AF_UNIX,
+            socket.AF_INET,
+        }
     eventually(lambda: not windows)

@@ -10,7 +10,7 @@ import torch
 
 from moeserve.bench.shapes import Shape, random_batch
 from moeserve.kernels.quant import QuantFP8
-from moeserve.shard.request import Request
+from moeserve.shard.request import Half, Request
 from moeserve.shard.staging import Staging
 from moeserve.spec.scheme import Format, Scheme
 from moeserve.wire.frames import body_of
@@ -68,6 +68,28 @@ def test_requests_are_merged_and_each_gets_its_own_rows_back(top_k, hidden):
     assert all(map(torch.equal, after, before))
 
 
+def test_two_halves_use_each_expert_once_and_add_up_across_another_pass():
+    spec = Shape(64, 4, 256, 128).spec(Scheme(Format.FP8_BLOCK))
+    arena = torch.zeros(2 * STRIDE, dtype=torch.uint8, pin_memory=DEVICE.type == "cuda")
+    body, home = body_of(spec, 4, False), SimpleNamespace(address=arena.data_ptr())
+    ids = torch.arange(0, 32, 2).view(4, 4)
+    arena[: body.ids_end] = torch.cat([as_bytes(torch.ones(4, 4)), as_bytes(ids.short())])
+    rows = arena[body.hidden : body.end].view(torch.bfloat16).fill_(1)
+    staging, counts = Staging(spec, arena, DEVICE), []
+
+    def add_ids(layer, hidden, ids, weights, out):
+        counts.append(int((ids >= 0).sum()))
+        out.copy_(hidden * ((ids + 1) * weights).sum(1, keepdim=True))
+
+    for half, offset in ((Half.FIRST, 0), (Half.BOTH, STRIDE), (Half.SECOND, 0)):
+        where = offset, 0, home, offset + body.hidden
+        staging.describe([Request(0, 4, 0, False, body, *where, half=half)])
+        staging.run(add_ids, 4)
+        staging._out.cpu()  # waits for the kernels
+    assert 6 <= counts[0] <= 10 and counts[0] + counts[2] == 16
+    assert torch.equal(rows.view(4, -1).long(), (ids + 1).sum(1, keepdim=True).expand(4, 256))
+
+
 COMPILE = """
 import torch
 from tests.kernels.offline import compile_for
@@ -81,13 +103,13 @@ spec = SHAPES["dsv3-tp8"].spec(Scheme(Format.FP8_BLOCK))
 staging = Staging(spec, memory, torch.device("cpu"))
 for size in (1, 32):
     staging.run(lambda *args: None, size)
-assert len(compiled) == 2
-for kernel in compiled.values():
+assert len(compiled) == 3
+for kernel in (kernel for kernel in compiled.values() if kernel.name != "_fetch"):
     assert "ld.global.v4" in kernel.asm["ptx"] and "st.global.v4" in kernel.asm["ptx"]
 """
 
 
 @pytest.mark.slow
-def test_both_kernels_compile_once_for_hopper_and_move_sixteen_bytes_at_a_time(monkeypatch):
+def test_the_kernels_compile_once_for_hopper_and_move_sixteen_bytes_at_a_time(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     subprocess.run([sys.executable, "-c", COMPILE], check=True)

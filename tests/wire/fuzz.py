@@ -11,7 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import atheris
-import numpy as np
 import torch
 
 PARSERS = "shard.session shard.holdings wire.frames wire.tensors router.batch router.link"
@@ -46,6 +45,7 @@ def shard_target():
     server = shard._server
 
     def one(data):
+        server._limits = Limits(desks=len(data) % 2)
         with connected(data) as sock:
             sock.shutdown(socket.SHUT_WR)
             server._accept(LISTENER)
@@ -66,8 +66,8 @@ def link_target():
     def one(data):
         with connected(data) as sock, LISTENER.accept()[0] as ours, suppress(Error, OSError):
             sock.shutdown(socket.SHUT_WR)
-            link = Link(Target(0, "", range(128)), ours)
-            link.expect(np.empty((2, 16), np.uint8), 0)
+            link = Link(Target(0, "", range(128), 0), ours)
+            link.expect(memoryview(bytearray(32)), 0)
             while not link.advance(0):
                 pass
             assert frames.result_head(32) in data

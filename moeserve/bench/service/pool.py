@@ -90,7 +90,7 @@ class EchoShard(Shard):
 class AwakeEchoShard(EchoShard):
     """Polls between requests as a GPU shard does, which takes a core."""
 
-    awake = 0.001
+    awake = 0.01
 
 
 def even_placement(spec: ModelSpec, shards: int, tp: int = 1, copies: int = 1) -> Placement:
