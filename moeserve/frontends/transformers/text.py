@@ -5,6 +5,8 @@ from typing import Any
 
 from transformers import AutoTokenizer, TextStreamer
 
+from moeserve.checkpoint import hub
+from moeserve.checkpoint.files import CONFIG
 from moeserve.checkpoint.source import Checkpoint
 from moeserve.errors import CheckpointError, InvalidRequest
 from moeserve.frontends.transformers.model import architecture_of
@@ -12,9 +14,15 @@ from moeserve.frontends.transformers.model import architecture_of
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
     files, config = checkpoint.files, architecture_of(checkpoint)[1]
+    # Without a network, transformers would retry each file that the model lacks for half a minute.
+    offline = files.commit is None or not hub.may_have(files.model, files.commit, CONFIG)
     try:
         tokenizer = AutoTokenizer.from_pretrained(
-            files.model, revision=files.commit, config=config, trust_remote_code=False
+            files.model,
+            revision=files.commit,
+            config=config,
+            trust_remote_code=False,
+            local_files_only=offline,
         )
     except (OSError, ValueError) as error:
         raise CheckpointError(f"cannot load the tokenizer of {files.model}: {error}") from error
