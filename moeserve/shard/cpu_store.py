@@ -1,6 +1,7 @@
 """Experts on a CPU: dequantized once, to bf16, and run by the reference."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -38,11 +39,16 @@ class CpuStore:
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
         self._layers: dict[int, dict[int, DenseExpert]] = {layer: {} for layer in spec.layers}
+        # malloc gives each thread a heap. One that also held temporaries would be a third gaps.
+        self._packer = ThreadPoolExecutor(1, "pack", torch.init_num_threads)
         self.weight_bytes = 0
         self.scratch_bytes = 0
 
     def put(self, layer: int, experts: Sequence[int], weights: ExpertWeights) -> None:
-        dense = dense_experts(weights, range(len(experts)), torch.bfloat16, _pack)
+        def keep(matrix: Tensor) -> Tensor:
+            return self._packer.submit(_pack, matrix).result()
+
+        dense = dense_experts(weights, range(len(experts)), torch.bfloat16, keep)
         self._publish(layer, self._layers[layer] | dict(zip(experts, dense, strict=True)))
 
     def drop(self, layer: int, experts: Sequence[int]) -> None:

@@ -16,11 +16,11 @@ from moeserve.spec.model import ModelSpec
 Experts = Mapping[int, Sequence[int]]  # by layer
 
 READERS = 3  # layers at a time: while one reader converts, the others keep the disk busy
-_BATCHES = 5  # in a layer, on a CPU. Even in 16 bits, the readers then hold about one layer.
+_BATCHES = 16  # in a layer, on a CPU, where converting takes several times a batch's memory
 # The most in a batch. Storing one makes a GPU's host wait many times, so there they are large.
 _BATCH_WEIGHTS = {"cpu": 32 << 20, "cuda": 128 << 20}
 
-# glibc keeps the gaps that temporaries leave between weights, unless it is asked for them.
+# glibc keeps what the readers have freed, unless it is asked for it.
 _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda keep: 0)
 
 
@@ -61,7 +61,7 @@ def load(
                 store.put, layer, batch, source.read(layer, batch, rows, device)
             ).result()
 
-    # One thread stores, so that what is kept does not share a heap with the readers' buffers.
+    # A store takes one `put` at a time.
     with ThreadPoolExecutor(1, "store") as putting, ThreadPoolExecutor(readers, "read") as reading:
         try:
             layers = [reading.submit(load_layer, *each) for each in experts.items()]

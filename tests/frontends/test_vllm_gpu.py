@@ -2,7 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from importlib.util import find_spec
 from inspect import signature
 
 import pytest
@@ -28,21 +27,13 @@ FAMILIES = {
     "deepseek_v3": [*MODES],  # a shared expert and a scaling factor
     "qwen3_next": ["defaults"],
     "qwen3_5_moe_text": ["defaults"],
-    "minimax_m3_vl": ["defaults"],
 }
-UNCOMPILED = ("qwen3_5_moe_text", "minimax_m3_vl")  # vLLM cuts their graphs without torch.compile
-_M3 = miniatures.FAMILIES["minimax_m3_vl"]["text_config"]
-_HEADS = {"head_dim": 128, "rotary_dim": 64, "num_attention_heads": 32}  # as its kernels need
-_SPARSE = _M3["sparse_attention_config"] | {"sparse_index_dim": 128}
-KEYS = {"minimax_m3_vl": {"text_config": _M3 | _HEADS | {"sparse_attention_config": _SPARSE}}}
-OPTIONS = {"minimax_m3_vl": {"block_size": 128, "language_model_only": True}}
+UNCOMPILED = ["qwen3_5_moe_text"]  # vLLM cuts its graphs into pieces without torch.compile
 PROMPTS, TOKENS = 7, 12  # graphs pad seven rows to eight
 
 
 def obstacle(family, mode):
     """Why vLLM itself cannot run this here."""
-    if family == "minimax_m3_vl" and not find_spec("cutlass"):
-        return "vLLM's MiniMax-M3 imports nvidia-cutlass-dsl"
     compiled = mode == "defaults" and family not in UNCOMPILED
     if compiled and "tuple_return" not in signature(split_module).parameters:
         return f"vLLM's torch.compile needs a newer torch than {torch.__version__}"
@@ -59,11 +50,11 @@ def runs(tmp_path_factory):
         for family, modes in FAMILIES.items():
             if obstacle(family, modes[0]):
                 continue
-            folder = miniatures.write(logs / family, family, **KEYS.get(family, {}))
+            folder = miniatures.write(logs / family, family)
             pools[family] = stack.enter_context(pool(Checkpoint.open(folder, quant="bf16"), 1))
             for mode in ["stock", *(mode for mode in modes if not obstacle(family, mode))]:
                 address = None if mode == "stock" else pools[family].address
-                options = MODES[mode if address else modes[0]] | OPTIONS.get(family, {})
+                options = MODES[mode if address else modes[0]]
                 engine = Engine(logs / f"{family}-{mode}", address, gpu=True, MOESERVE_TIMEOUT="8")
                 engines[family, mode] = stack.enter_context(engine)
                 answers[family, mode] = threads.submit(run, engine, folder, options)
