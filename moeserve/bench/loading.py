@@ -19,7 +19,7 @@ from moeserve.bench.service.pool import even_placement
 from moeserve.checkpoint.source import Checkpoint
 from moeserve.errors import InvalidRequest
 from moeserve.kernels.weights import ExpertWeights
-from moeserve.shard.loading import Experts, load
+from moeserve.shard.loading import Experts, fill
 from moeserve.shard.store import open_store
 from moeserve.spec.memory import slot_bytes
 from moeserve.spec.scheme import LAYOUTS, Layout
@@ -154,12 +154,12 @@ def _prepare(stage: str, share: Share) -> Work:
     store: Any = open_store(spec, len(rows), slots, device) if stage == "load" else _Nowhere()
     # One expert first, since torch loads its own code on first use. The copy keeps the index cold.
     layer, experts = next(iter(share.experts.items()))
-    load(replace(checkpoint), store, {layer: experts[:1]}, rows, device)
+    fill(store, replace(checkpoint), {layer: experts[:1]}, rows, device)
     before = store.weight_bytes
 
     def work() -> int:
         checkpoint.download(share.experts)
-        load(checkpoint, store, share.experts, rows, device)
+        fill(store, checkpoint, share.experts, rows, device)
         return store.weight_bytes - before if share.device == "cpu" else 0
 
     return work

@@ -34,7 +34,8 @@ def measure(paths: list[Path], cold: bool, **settings: Any) -> Iterator[dict[str
             done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=False)
             if done.returncode:
                 raise moeserve.Unavailable("the service did not start; its own message is above")
-            at = {stage: round(time - start, 1) for stage, time in json.loads(done.stdout).items()}
+            moments = json.loads(done.stdout.splitlines()[-1])
+            at = {stage: round(moment - start, 1) for stage, moment in moments.items()}
             yield {
                 "kernel_cache": state,
                 "ready_seconds": at.pop("ready"),
@@ -52,7 +53,7 @@ def main() -> None:
             if shard["progress"]:
                 began.setdefault(shard["progress"][0], time.monotonic())
 
-    serve = moeserve.serve
+    serve = moeserve.serve  # imports torch and Ray
     began["ray"] = time.monotonic()
     with serve(**json.loads(sys.argv[1]), port=0, progress=note):
         print(json.dumps(began | {"ready": time.monotonic()}))

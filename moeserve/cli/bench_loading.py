@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from moeserve.cli.bench_rows import AsJson
 from moeserve.errors import InvalidRequest
 from moeserve.spec.text import size
 
@@ -27,7 +28,7 @@ def command(
     start: Annotated[
         bool, Option("--start", help="Time a whole service's start; random files are sparse.")
     ] = False,
-    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Time loading beside a plain read of the same files (Linux only)."""
     from moeserve.bench import loading, starting

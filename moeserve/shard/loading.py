@@ -15,7 +15,7 @@ from moeserve.spec.model import ModelSpec
 
 Experts = Mapping[int, Sequence[int]]  # by layer
 
-READERS = 3  # layers at a time: while one reader converts, the others keep the disk busy
+_READERS = 3  # layers at a time: while one reader converts, the others keep the disk busy
 _BATCHES = 16  # in a layer, on a CPU, where converting takes several times a batch's memory
 # The most in a batch. Storing one makes a GPU's host wait many times, so there they are large.
 _BATCH_WEIGHTS = {"cpu": 32 << 20, "cuda": 128 << 20}
@@ -38,13 +38,13 @@ class Source(Protocol):
     ) -> ExpertWeights: ...
 
 
-def load(
-    source: Source,
+def fill(
     store: ExpertStore,
+    source: Source,
     experts: Experts,
     rows: range,
     device: torch.device,
-    readers: int = READERS,
+    readers: int = _READERS,
     progress: Progress | None = None,
 ) -> None:
     """Each reader goes through a layer in order, which a disk serves best, a batch at a time."""

@@ -15,7 +15,7 @@ from moeserve.errors import InvalidRequest, Unavailable
 from moeserve.metrics import MetricsServer, ShardMetrics
 from moeserve.shard.executor import CpuExecutor, Executor, Progress
 from moeserve.shard.holdings import Holdings
-from moeserve.shard.loading import Experts, Source, load
+from moeserve.shard.loading import Experts, Source, fill
 from moeserve.shard.server import Limits, Server, Waker
 from moeserve.shard.store import ExpertStore, open_store
 from moeserve.spec.model import ModelSpec
@@ -50,9 +50,10 @@ class Shard:
         credentials.check_listener(host)
         self._source, self._rows, self._on_fatal = source, rows, on_fatal or _exit
         self._host, self._port = host, port
-        self._device = device = torch.device(device)
+        device = torch.device(device)
         if device.type == "cuda" and device.index is None:
-            self._device = device = torch.device("cuda", torch.cuda.current_device())
+            device = torch.device("cuda", torch.cuda.current_device())
+        self._device = device
         self.address = ""
         self.metrics = ShardMetrics()
         self._moving = threading.Lock()
@@ -85,7 +86,7 @@ class Shard:
 
     def start(self, experts: Experts, progress: Progress | None = None) -> str:
         """Load, warm, and only then listen. Returns HOST:PORT."""
-        load(self._source, self._store, experts, self._rows, self._device, progress=progress)
+        fill(self._store, self._source, experts, self._rows, self._device, progress=progress)
         self._executor.warm(self._source.spec.layers, progress)
         for layer, ids in experts.items():
             self._holdings.mark(layer, ids, True)
@@ -107,7 +108,7 @@ class Shard:
             new = self._among(experts, held=False)
             try:
                 # On one thread, which leaves the interpreter to the requests.
-                load(self._source, self._store, new, self._rows, self._device, readers=1)
+                fill(self._store, self._source, new, self._rows, self._device, readers=1)
             except BaseException:
                 for layer, ids in new.items():
                     self._store.drop(layer, ids)

@@ -61,8 +61,11 @@ def test_a_read_returns_the_experts_in_the_order_asked(tmp_path):
     assert torch.equal(weights.down.dequantize(), model.weights[1][2][[6, 0, 3], :, 128:])
 
 
-def test_large_reads_that_use_threads_and_batches_are_exact(tmp_path):
-    model = synthetic.write(tmp_path, layers=1, experts=5, hidden=1024, intermediate=1280, files=2)
+@pytest.mark.parametrize("format", ["fp8-block", "mxfp4"])  # the second is converted in steps
+def test_large_reads_across_files_are_exact(tmp_path, format):
+    model = synthetic.write(
+        tmp_path, format, layers=1, experts=3, hidden=1024, intermediate=1280, files=2
+    )
     assert_reads_exactly(model)
 
 

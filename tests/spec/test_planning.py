@@ -195,3 +195,11 @@ def test_steps_reach_the_target_within_the_slots_and_uncover_nothing(
             assert max(during.values()) <= slots
             assert min(map(len, after.values())) >= copies
             current = step
+
+
+@pytest.mark.parametrize(("shards", "copies"), [(2, 1), (9, 1), (4, 2)])
+def test_a_new_shard_holds_neighbouring_experts_which_lie_together_on_disk(shards, copies):
+    placement = place(plain_model(128, 3), sites_on([0] * shards), copies, EMPTY)
+    for plan in placement.shards:
+        for experts in plan.experts.values():
+            assert experts == tuple(range(experts[0], experts[-1] + 1))
