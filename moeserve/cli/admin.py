@@ -17,7 +17,7 @@ def scale(
     timeout: Timeout = _TIMEOUT_S,
 ) -> None:
     """Add or remove shards while serving."""
-    from moeserve.client import AdminClient
+    from moeserve.wire.admin import AdminClient
 
     with AdminClient(address, timeout=timeout) as admin:
         admin.scale(shards)
@@ -26,7 +26,7 @@ def scale(
 
 def rebalance(address: Address, timeout: Timeout = _TIMEOUT_S) -> None:
     """Move experts, and copy hot ones, to even out the measured load."""
-    from moeserve.client import AdminClient
+    from moeserve.wire.admin import AdminClient
 
     with AdminClient(address, timeout=timeout) as admin:
         result = admin.rebalance()

@@ -33,7 +33,7 @@ def command(
     from rich.console import Console
     from rich.live import Live
 
-    from moeserve.client import AdminClient
+    from moeserve.wire.admin import AdminClient
 
     console = Console()
     with AdminClient(address, timeout=timeout) as admin:

@@ -7,10 +7,10 @@ import psutil
 import torch
 from torch import Tensor
 
-from moeserve.client import AdminClient
 from moeserve.errors import Error
 from moeserve.frontends.transformers.experts import Forward
 from moeserve.wire.address import is_loopback
+from moeserve.wire.admin import AdminClient
 from moeserve.wire.credentials import Credentials
 
 _SOFT = 1  # omp_pause_soft: the threads end, and the next parallel operation starts new ones
