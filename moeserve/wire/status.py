@@ -59,10 +59,16 @@ def refusal_of(error: Error) -> int:
 
 def error_of(failure: grpc.RpcError, address: str) -> Error:
     code, details = failure.code(), failure.details() or failure.code().name
-    if code is StatusCode.UNAVAILABLE and "CERTIFICATE_VERIFY_FAILED" in details:
-        return Unauthenticated(f"{address}: {details}; check MOESERVE_TLS_CA and _NAME")
-    if re.search("last error: .*Connection refused", details):
+    _, _, cause = details.partition("last error: ")  # of a connection that could not be made
+    if re.search("CERTIFICATE_VERIFY_FAILED|Hostname Verification|is not in peer cert", cause):
+        return Unauthenticated(f"{address}: {cause}; check MOESERVE_TLS_CA and MOESERVE_TLS_NAME")
+    if "Connection refused" in cause:
         return Unavailable(f"nothing listens at {address}: the connection was refused")
+    if re.search("Socket closed|Connection reset", cause):
+        return Unavailable(
+            f"{address} closed the connection; if it uses TLS, set MOESERVE_TLS_CA, "
+            "and for mutual TLS also MOESERVE_TLS_CERT and MOESERVE_TLS_KEY"
+        )
     # gRPC reports a connection that broke under a call as UNKNOWN or INTERNAL at times.
     if code in (StatusCode.UNKNOWN, StatusCode.INTERNAL) and details.startswith(
         ("Stream removed", "Received RST_STREAM")

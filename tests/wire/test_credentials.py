@@ -104,8 +104,10 @@ def test_tls_turns_away_plaintext_another_authority_and_another_name(model, tmp_
     secure, foreign = certificates(tmp_path / "a"), certificates(tmp_path / "b")
     with pool(model.folder, 1, credentials=secure) as started:
         for wrong in (Credentials(), foreign, replace(secure, server_name="other")):
-            with pytest.raises((Unauthenticated, Unavailable)):
-                Client(started.address, credentials=wrong, timeout=0.3)
+            with pytest.raises(
+                Unauthenticated if wrong.ca else Unavailable, match="MOESERVE_TLS_CA"
+            ):
+                Client(started.address, credentials=wrong, timeout=2)
             expected = Unauthenticated if wrong.ca else OSError
             assert isinstance(refusal_by_shard(started, wrong), expected)
 
