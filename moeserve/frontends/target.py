@@ -10,8 +10,8 @@ import grpc
 
 from moeserve.client import Client, Route
 from moeserve.errors import StillUnavailable
-from moeserve.router.remote import Routers
 from moeserve.wire.credentials import Credentials
+from moeserve.wire.routers import Routers
 
 log = logging.getLogger(__name__)
 
