@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from moeserve.shard.request import HALF_HASH, Half, Request
+from moeserve.shard.request import HALF_HASH, Request, Step
 from moeserve.shard.store import ExpertStore
 from moeserve.spec.model import ModelSpec
 
@@ -33,7 +33,7 @@ class Executor(Protocol):
     def launch(self, batch: list[Request]) -> None:
         """Start replacing each request's rows with its result. They share a layer.
 
-        A request that takes its experts in halves comes alone.
+        A request that takes several steps comes alone.
         """
 
     def done(self) -> bool:
@@ -93,18 +93,20 @@ class CpuExecutor:
 
     @torch.inference_mode()
     def _compute(self, batch: list[Request]) -> None:
+        if (step := batch[0].step) is Step.FETCH:
+            return
         hidden, ids, weights = map(torch.cat, zip(*map(self._unpack, batch), strict=True))
         out = torch.empty_like(hidden)
-        layer, half, ids = batch[0].layer, batch[0].half, ids.int()
-        if half:
-            ids = ids.where((ids * HALF_HASH >> 15 & 1) == half - 1, -1)
+        layer, ids = batch[0].layer, ids.int()
+        if step:
+            ids = ids.where((ids * HALF_HASH >> 15 & 1) == step - Step.FIRST_HALF, -1)
         self._store.program(layer)(
             torch.tensor([layer], dtype=torch.int32), hidden, ids, weights, out
         )
-        if half is Half.FIRST:
+        if step is Step.FIRST_HALF:
             self._carried = out
             return
-        if half is Half.SECOND:
+        if step is Step.SECOND_HALF:
             out += self._carried
         for request, result in zip(batch, out.split([r.tokens for r in batch]), strict=True):
             self._rows(request, torch.bfloat16).copy_(result)

@@ -9,12 +9,13 @@ from moeserve.wire.frames import Body
 BULK_TOKENS = 256  # a request of this many tokens is part of a prefill, and yields to decoding
 
 
-class Half(IntEnum):
-    """A request can take two short passes, each over about half of its experts."""
+class Step(IntEnum):
+    """A request takes one pass, or three short ones. The executor has room for one such request."""
 
-    BOTH = 0
-    FIRST = 1  # its sums stay with the executor, which has room for one request's
-    SECOND = 2
+    WHOLE = 0
+    FETCH = 1  # its rows go to the device
+    FIRST_HALF = 2  # of its experts; the sums stay on the device
+    SECOND_HALF = 3
 
 
 HALF_HASH = 40503  # 2^16 over the golden ratio; bit 15 of an id times this picks the id's half
@@ -36,4 +37,4 @@ class Request:
     desk: Any = None  # the `Window` that the shard keeps for its connection, if it lies there
     arrived: float = 0.0
     done: bool = False
-    half: Half = Half.BOTH  # of its next pass
+    step: Step = Step.WHOLE  # of its next pass

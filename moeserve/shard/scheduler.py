@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from math import inf
 
-from moeserve.shard.request import BULK_TOKENS, Half, Request
+from moeserve.shard.request import BULK_TOKENS, Request, Step
 from moeserve.spec.memory import MAX_PASS_TOKENS
 
 MAX_PASS_REQUESTS = 32
@@ -116,14 +116,14 @@ class Scheduler:
         return batch
 
     def finished(self, batch: list[Request], started: float, now: float) -> None:
-        """A request that comes out as `Half.SECOND` is queued again."""
+        """A request that is left with a `step` to take is queued again."""
         if (first := batch[0]).tokens >= BULK_TOKENS:
-            if first.half is Half.FIRST:
+            if first.step is Step.SECOND_HALF:
+                first.step = Step.WHOLE
+            elif first.step:
+                first.step = Step(first.step + 1)
                 self.add(first)
                 self._bulk.rotate()  # to the front
-                first.half = Half.SECOND
-            elif first.half is Half.SECOND:
-                first.half = Half.BOTH
             elif len(batch) == 1:
                 self._bulk_pass = _average(self._bulk_pass, now - started)
             return
@@ -148,14 +148,14 @@ class Scheduler:
     def _take_bulk(self, now: float) -> list[Request]:
         """While anyone decodes, a prefill gets the device for one chunk at a time.
 
-        If that takes over twice as long as others' passes, it gets it for half a chunk's experts.
+        If that takes over twice as long as others' passes, it gets it for one `Step` of a chunk.
         """
         self._sweep(now)
-        if self._frontends or self._bulk[0].half:
+        if self._frontends or self._bulk[0].step:
             request = self._bulk.popleft()
             long = self._bulk_pass > 2 * self._pass
-            if long and not request.half and self.others_decode(request):
-                request.half = Half.FIRST
+            if long and not request.step and self.others_decode(request):
+                request.step = Step.FETCH
             return [request]
         layer = self._bulk[0].layer
         batch = _fitting((r for r in self._bulk if r.layer == layer), MAX_PASS_REQUESTS)

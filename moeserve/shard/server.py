@@ -21,7 +21,7 @@ from moeserve.errors import Error, Overloaded, Unavailable
 from moeserve.metrics import ShardMetrics
 from moeserve.shard.executor import Executor
 from moeserve.shard.holdings import Holdings
-from moeserve.shard.request import Half, Request
+from moeserve.shard.request import Request
 from moeserve.shard.scheduler import Scheduler
 from moeserve.shard.session import Session
 from moeserve.spec.model import ModelSpec
@@ -190,7 +190,7 @@ class Server:
                 return
             now, self._running = monotonic(), []
             self.scheduler.finished(batch, self._launched, now)
-            if batch[0].half is Half.SECOND:
+            if batch[0].step:  # it has more passes to take
                 if self.open[batch[0]]:
                     batch = []
                 else:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moeserve.kernels.gpu import describe_gpu
 from moeserve.kernels.primitives import follow, widen
-from moeserve.shard.request import HALF_HASH, Half, Request
+from moeserve.shard.request import HALF_HASH, Request, Step
 from moeserve.shard.scheduler import MAX_PASS_REQUESTS
 from moeserve.shard.store import Program
 from moeserve.spec.memory import MAX_PASS_TOKENS
@@ -20,14 +20,15 @@ from moeserve.wire.frames import MAX_TOKENS
 
 # The table has a column per request. Its rows are the distances in bytes from the arena to the
 # request's rows and to its body, and bit fields. From the lowest: its tokens (10), FP8 (1), first
-# row in the batch (12), half (2) and layer.
+# row in the batch (12), step (2) and layer.
 _TABLE = (3, MAX_PASS_REQUESTS)
 _DIRECT_ROWS = 4  # more programs than this would queue for the table, so it is first copied over
-_HASH, _FIRST, _SECOND = map(tl.constexpr, (HALF_HASH, Half.FIRST.value, Half.SECOND.value))
+_HASH = tl.constexpr(HALF_HASH)
+_WHOLE, _FETCH, _FIRST_HALF, _SECOND_HALF = (tl.constexpr(step.value) for step in Step)
 
 
 @triton.jit
-def _fetch(table, copy, ENTRIES: tl.constexpr, CHAINS: tl.constexpr):  # type: ignore[no-untyped-def]
+def _copy(table, copy, ENTRIES: tl.constexpr, CHAINS: tl.constexpr):  # type: ignore[no-untyped-def]
     follow(CHAINS)
     at = tl.arange(0, 4 * ENTRIES)
     tl.store(copy + at, tl.load(table + at, at < 3 * ENTRIES), at < 3 * ENTRIES)
@@ -50,7 +51,7 @@ def _gather(  # type: ignore[no-untyped-def]
     mine = (firsts <= row) & (row < firsts + (packed & 0x3FF))
     rows, fields = tl.sum(tl.where(mine, places, 0)), tl.sum(tl.where(mine, packed, 0))
     tokens, fp8, index = fields & 0x3FF, (fields >> 10) & 1, row - ((fields >> 11) & 0xFFF)
-    body, half, live = tl.sum(tl.where(mine, bodies, 0)), (fields >> 23) & 3, tokens > 0
+    body, step, live = tl.sum(tl.where(mine, bodies, 0)), (fields >> 23) & 3, tokens > 0
 
     k = tl.arange(0, BLOCK_K)
     floats = arena.to(tl.pointer_type(tl.float32)) + body // 4
@@ -62,7 +63,7 @@ def _gather(  # type: ignore[no-untyped-def]
 
     h = tl.arange(0, BLOCK_H)
     target = tl.multiple_of(rows // 2 + index * H, ROW_ALIGNMENT)
-    if half == _SECOND:
+    if step > _FETCH:
         values = tl.load(kept + row * H + h, h < H, 0)
     elif fp8 == 1:
         scale = tl.load(floats + tokens * K + index)
@@ -74,16 +75,15 @@ def _gather(  # type: ignore[no-untyped-def]
     else:
         values = tl.load(shorts + target + h, live & (h < H), 0)
 
-    chosen = tl.where(
-        (half == 0) | ((chosen.to(tl.int32) * _HASH >> 15 & 1) == half - 1), chosen, -1
-    )
-    if half == _FIRST:
+    half = chosen.to(tl.int32) * _HASH >> 15 & 1
+    chosen = tl.where((step == _WHOLE) | (step == half + _FIRST_HALF), chosen, -1)
+    if step == _FETCH:
         tl.store(kept + row * H + h, values, h < H)
     tl.store(hidden + row * H + h, values, h < H)
     tl.store(ids + row * K + k, chosen.to(tl.int32), k < K)
     tl.store(weights + row * K + k, tl.where(chosen >= 0, routing, 0.0), k < K)
     tl.store(targets + row * 2, target)
-    tl.store(targets + row * 2 + 1, tl.where(live, half, -1))
+    tl.store(targets + row * 2 + 1, tl.where(live, step, _FETCH))
     if row == 0:
         tl.store(layer, (fields >> 25).to(tl.int32))
 
@@ -98,14 +98,14 @@ def _scatter(  # type: ignore[no-untyped-def]
     h = tl.arange(0, BLOCK_H)
     row = tl.program_id(0)
     target = tl.multiple_of(tl.load(targets + row * 2), ROW_ALIGNMENT)
-    half = tl.load(targets + row * 2 + 1)
+    step = tl.load(targets + row * 2 + 1)  # padding has no result, as if it were fetched
     values = tl.load(out + row * H + h, h < H)
-    if half == _SECOND:
+    if step == _SECOND_HALF:
         first = tl.load(carried + row * H + h, h < H).to(tl.float32)
         values = (first + values.to(tl.float32)).to(tl.bfloat16)
-    if half == _FIRST:
+    if step == _FIRST_HALF:
         tl.store(carried + row * H + h, values, h < H)
-    elif half >= 0:
+    elif step != _FETCH:
         tl.store(arena.to(tl.pointer_type(tl.bfloat16)) + target + h, values, h < H)
 
 
@@ -125,7 +125,7 @@ class Staging:
         self._layer = torch.zeros(1, dtype=torch.int32, device=device)
         self._hidden, self._out = (rows(spec.hidden, torch.bfloat16) for _ in range(2))
         self._ids, self._weights = rows(spec.top_k, torch.int32), rows(spec.top_k, torch.float32)
-        # Between a request's halves: its rows, and the first half's sums.
+        # Between a request's steps: its rows, and the first half's sums.
         self._kept, self._carried = (torch.zeros_like(self._out[:MAX_TOKENS]) for _ in range(2))
         self._table_copy = torch.zeros(_TABLE, dtype=torch.int64, device=device)
         self._targets = rows(2, torch.int64)
@@ -147,7 +147,7 @@ class Staging:
             places[at] = request.home.address + request.rows - base
             bodies[at] = request.offset + (request.desk.address - base if request.desk else 0)
             fields[at] = (
-                request.tokens | request.fp8 << 10 | first << 11 | request.half << 23
+                request.tokens | request.fp8 << 10 | first << 11 | request.step << 23
             ) | request.layer << 25
             first += request.tokens
         for at in range(len(batch), self._used):
@@ -160,7 +160,7 @@ class Staging:
         table = self._table
         if size > _DIRECT_ROWS:
             table = self._table_copy
-            _fetch[(1,)](self._table, table, MAX_PASS_REQUESTS, num_warps=1, **self._chain)
+            _copy[(1,)](self._table, table, MAX_PASS_REQUESTS, num_warps=1, **self._chain)
         _gather[(size,)](
             table, self._arena, self._layer, self._hidden.view(torch.int16), self._ids,
             self._weights, self._targets, self._kept.view(torch.int16),

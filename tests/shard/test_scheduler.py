@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moeserve.shard.request import Half, Request
+from moeserve.shard.request import Request
 from moeserve.shard.scheduler import MAX_PASS_REQUESTS, MAX_WAIT, Scheduler
 from moeserve.spec.memory import MAX_PASS_TOKENS
 
@@ -35,10 +35,10 @@ def simulate(away, seconds=1.0, seed=0, steps=None, tokens=None, pause=0.0, smal
             continue
         started, now = (
             now,
-            now + (small if batch[0].tokens == 32 else PASS / 2 if batch[0].half else PASS),
+            now + (small if batch[0].tokens == 32 else PASS / 2 if batch[0].step else PASS),
         )
         scheduler.finished(batch, started, now)
-        if batch[0].half is Half.SECOND:
+        if batch[0].step:
             continue
         for place, request in enumerate(batch, 1):
             waits[request.caller].append(started - request.arrived)
@@ -101,11 +101,11 @@ def test_a_prefill_fits_into_the_time_that_a_quick_frontend_is_away():
     assert min(map(len, waits[1:])) > 500
 
 
-def test_a_lone_frontends_prefill_is_neither_held_nor_halved():
+def test_a_lone_frontends_prefill_is_neither_held_nor_split():
     scheduler, now = Scheduler(range(LAYERS)), 0.0
     for layer, tokens in enumerate([512, 1, 1, 1, 1, 512]):
         scheduler.add(request := Request(layer, tokens, 7, arrived=now))
-        assert scheduler.take(now) == [request] and not request.half
+        assert scheduler.take(now) == [request] and not request.step
         scheduler.finished([request], now, now := now + tokens * US)
         now += 100 * US
 
@@ -126,7 +126,7 @@ def test_every_request_that_is_not_cancelled_runs_once_in_a_pass_that_fits(calls
             assert len(batch) <= MAX_PASS_REQUESTS
             assert sum(request.tokens for request in batch) <= MAX_PASS_TOKENS
             scheduler.finished(batch, now, now + PASS * batch[0].tokens / 512)
-            ran.extend(request for request in batch if not request.half)
+            ran.extend(request for request in batch if not request.step)
         now += PASS
 
     for number, (layer, tokens, caller, cancelled) in enumerate(calls):
@@ -137,7 +137,7 @@ def test_every_request_that_is_not_cancelled_runs_once_in_a_pass_that_fits(calls
             wanted.append(request)
         if number % 7 == 0:
             run_one()
-    for _ in range(3 * len(calls) + int(MAX_WAIT / PASS)):
+    for _ in range(4 * len(calls) + int(MAX_WAIT / PASS)):
         run_one()
     assert sorted(map(id, ran)) == sorted(map(id, wanted))
     assert scheduler.queued == 0

@@ -234,7 +234,7 @@ def test_a_prefill_beside_decoding_takes_its_experts_in_halves(model, start, can
     assert gate.entered.wait(30)
     caller.socket.sendall(forward(batch))
     eventually(lambda: shard.stats()["queued"] == 1)
-    gate.step()  # the first half is running now
+    gate.step()  # to the first half of the experts
     if cancel:
         caller.close()
         eventually(lambda: shard.stats()["connections"] == 1)
@@ -242,7 +242,7 @@ def test_a_prefill_beside_decoding_takes_its_experts_in_halves(model, start, can
     if not cancel:
         y = caller.result()
         assert relative_error(y, model.reference(0, *batch)) < 0.06
-    done = {"passes": 3 - cancel, "requests": 2, "queued": 0, "in_flight": 0, "queue_bytes": 0}
+    done = {"passes": 4 - cancel, "requests": 2, "queued": 0, "in_flight": 0, "queue_bytes": 0}
     eventually(lambda: done.items() <= shard.stats().items())
 
 

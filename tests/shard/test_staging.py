@@ -10,7 +10,7 @@ import torch
 
 from moeserve.bench.shapes import Shape, random_batch
 from moeserve.kernels.quant import QuantFP8
-from moeserve.shard.request import Half, Request
+from moeserve.shard.request import Request, Step
 from moeserve.shard.staging import Staging
 from moeserve.spec.scheme import Format, Scheme
 from moeserve.wire.frames import body_of
@@ -68,7 +68,7 @@ def test_requests_are_merged_and_each_gets_its_own_rows_back(top_k, hidden):
     assert all(map(torch.equal, after, before))
 
 
-def test_two_halves_use_each_expert_once_and_add_up_across_another_pass():
+def test_three_steps_use_each_expert_once_and_add_up_across_other_passes():
     spec = Shape(64, 4, 256, 128).spec(Scheme(Format.FP8_BLOCK))
     arena = torch.zeros(2 * STRIDE, dtype=torch.uint8, pin_memory=DEVICE.type == "cuda")
     body, home = body_of(spec, 4, False), SimpleNamespace(address=arena.data_ptr())
@@ -81,12 +81,13 @@ def test_two_halves_use_each_expert_once_and_add_up_across_another_pass():
         counts.append(int((ids >= 0).sum()))
         out.copy_(hidden * ((ids + 1) * weights).sum(1, keepdim=True))
 
-    for half, offset in ((Half.FIRST, 0), (Half.BOTH, STRIDE), (Half.SECOND, 0)):
+    for step in (Step.FETCH, Step.WHOLE, Step.FIRST_HALF, Step.WHOLE, Step.SECOND_HALF):
+        offset = 0 if step else STRIDE
         where = offset, 0, home, offset + body.hidden
-        staging.describe([Request(0, 4, 0, False, body, *where, half=half)])
+        staging.describe([Request(0, 4, 0, False, body, *where, step=step)])
         staging.run(add_ids, 4)
         staging._out.cpu()  # waits for the kernels
-    assert 6 <= counts[0] <= 10 and counts[0] + counts[2] == 16
+    assert counts[0] == 0 and 6 <= counts[2] <= 10 and counts[2] + counts[4] == 16
     assert torch.equal(rows.view(4, -1).long(), (ids + 1).sum(1, keepdim=True).expand(4, 256))
 
 
@@ -104,7 +105,7 @@ staging = Staging(spec, memory, torch.device("cpu"))
 for size in (1, 32):
     staging.run(lambda *args: None, size)
 assert len(compiled) == 3
-for kernel in (kernel for kernel in compiled.values() if kernel.name != "_fetch"):
+for kernel in (kernel for kernel in compiled.values() if kernel.name != "_copy"):
     assert "ld.global.v4" in kernel.asm["ptx"] and "st.global.v4" in kernel.asm["ptx"]
 """
 
