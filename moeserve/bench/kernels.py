@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,10 +20,21 @@ from moeserve.spec.model import ModelSpec
 from moeserve.spec.scheme import Layout, Scheme
 
 CHECKED_TOKENS = 64
+CHUNK_TOKENS = 8192  # more than a shard's pass, to time the kernels beside vLLM's on a whole batch
 LARGE = 512  # more tokens than this take fewer routings, and enough power to slow a GPU's clock
 REST_SECONDS = 0.25
 
 Forward = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def _needing(
+    held: int, spec: ModelSpec, tokens: int, device: torch.device, skew: float
+) -> list[Tensor]:
+    """A batch as a router sends it: of tokens that each chose one of the first `held` experts."""
+    batch = list(random_batch(spec, tokens, device, skew))
+    while (foreign := (batch[1] >= held).all(1)).any():
+        batch[1][foreign] = random_batch(spec, int(foreign.sum()), device, skew)[1]
+    return batch
 
 
 class Case:
@@ -30,20 +42,22 @@ class Case:
 
     def __init__(self, spec: ModelSpec, weights: ExpertWeights, tokens: int, skew: float) -> None:
         self.tokens, self.device = tokens, weights.down.values.device
+        held = len(weights.down.values)
         torch.manual_seed(tokens)
         routings = 2 if tokens > LARGE else 8
-        batches = [random_batch(spec, tokens, self.device, skew) for _ in range(routings)]
+        batches = [_needing(held, spec, tokens, self.device, skew) for _ in range(routings)]
         self.batches = [(batches[0][0], ids, routing) for _, ids, routing in batches]
         # Small batches are checked together, since one token's error says little.
         self._checked = self.batches[: -(-CHECKED_TOKENS // tokens)]
         parts = zip(*self._checked, strict=True)
-        sample = (torch.cat([tensor[-CHECKED_TOKENS:] for tensor in part]) for part in parts)
-        self._reference = exact_experts(spec, weights, *sample)
+        x, ids, routing = (torch.cat([each[-CHECKED_TOKENS:] for each in part]) for part in parts)
+        self._reference = exact_experts(spec, weights, x, ids.where(ids < held, -1), routing)
 
         size = 3 * spec.hidden * spec.intermediate
-        touched = statistics.mean(len(ids.unique()) for _, ids, _ in batches)
+        pairs = [ids[ids < held] for _, ids, _ in batches]
+        touched = statistics.mean(len(experts.unique()) for experts in pairs)
         self.bytes = touched * size * weights.down.values.itemsize + 4 * tokens * spec.hidden
-        self.operations = 2 * tokens * spec.top_k * size
+        self.operations = 2 * statistics.mean(map(len, pairs)) * size
 
     def measure(self, forward: Forward) -> dict[str, float]:
         y = torch.cat([forward(*batch)[-CHECKED_TOKENS:].clone() for batch in self._checked])
@@ -55,13 +69,19 @@ class Case:
 
 
 def run(
-    shape: str, scheme: Scheme, counts: Sequence[int], skew: float, backends: Sequence[str]
+    shape: str,
+    scheme: Scheme,
+    counts: Sequence[int],
+    skew: float,
+    backends: Sequence[str],
+    shards: int = 1,
 ) -> Iterator[dict[str, Any]]:
     """A row per token count. `peer` is the fastest of vLLM's `backends` for that count."""
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     spec = parse_shape(shape).spec(scheme)
     torch.manual_seed(0)
-    weights = random_weights(spec, scheme.layout, device)
+    held = -(-spec.experts // shards)
+    weights = random_weights(replace(spec, experts=held), scheme.layout, device)
     for matrix in (weights.gate, weights.up, weights.down):
         if scheme.ue8m0 and scheme.layout is Layout.BLOCK and matrix.scales is not None:
             matrix.scales.log2_().round_().exp2_()
@@ -72,8 +92,8 @@ def run(
             for case in reversed(cases):
                 peers[case.tokens][backend] = case.measure(peer)
 
-    store = open_store(spec, spec.intermediate, {scheme.layout: spec.experts}, device, 8192)
-    store.put(0, range(spec.experts), weights)
+    store = open_store(spec, spec.intermediate, {scheme.layout: held}, device, CHUNK_TOKENS)
+    store.put(0, range(held), weights)
     program, layer = store.program(0), torch.zeros(1, dtype=torch.int32, device=device)
 
     def forward(hidden: Tensor, ids: Tensor, routing: Tensor) -> Tensor:

@@ -28,6 +28,7 @@ SHAPES = {
     "dsv3-ep8": Shape(32, 2, 7168, 2048),
     "dsv3-tp8": Shape(256, 8, 7168, 256),
     "mixtral": Shape(8, 2, 4096, 14336),
+    "deepseek-v3": Shape(256, 8, 7168, 2048),
     "qwen3-235b": Shape(128, 8, 4096, 1536),
     "qwen3-next": Shape(512, 10, 2048, 512),
     "glm-4.5-air": Shape(128, 8, 4096, 1408),

@@ -18,6 +18,7 @@ def command(
     weight_only: Annotated[bool, Option("--weight-only", help="Keep 16-bit activations.")] = False,
     ue8m0: Annotated[bool, Option("--ue8m0", help="Make block scales powers of two.")] = False,
     skew: Annotated[float, Option(min=0, max=10, help="Routing's Zipf exponent.")] = 0.0,
+    shards: Annotated[int, Option(min=1, help="Hold one shard's part of the experts.")] = 1,
     peer: Annotated[str, Option(help="vLLM's backend; all, where installed; or none.")] = "all",
     plot: Annotated[Path | None, Option(help="Draw a GPU's results; needs matplotlib.")] = None,
     as_json: AsJson = False,
@@ -41,14 +42,15 @@ def command(
 
     rows = []
     for kind in format or [Format.FP8_BLOCK, Format.MXFP8]:
-        backends = BACKENDS.get(kind, ()) if gpu and not weight_only and find_spec("vllm") else ()
+        comparable = gpu and not weight_only and shards == 1 and find_spec("vllm")
+        backends = BACKENDS.get(kind, ()) if comparable else ()
         if peer not in ("all", "none", *backends):
             choices = ", ".join(("all", "none", *backends))
             raise InvalidRequest(f"--peer {peer} cannot run {kind} here; use one of {choices}")
         chosen = [backend for backend in backends if peer in ("all", backend)]
         scheme = Scheme(kind, not weight_only and kind is not Format.BF16, ue8m0)
         for name in shapes:
-            for row in run(name, scheme, counts, skew, chosen):
+            for row in run(name, scheme, counts, skew, chosen, shards):
                 rows.append(row)
                 print_row(row, as_json)
     if plot:

@@ -9,7 +9,7 @@ from moeserve.kernels.experts import launch
 from moeserve.kernels.gpu import describe_gpu
 from moeserve.kernels.problem import Operands, activation_type, describe_gemm
 from moeserve.kernels.route import quantize_tokens
-from moeserve.kernels.tiles import linear_tile
+from moeserve.kernels.tiles import linear_tiles
 from moeserve.kernels.weights import Matrix
 
 CHUNK_TOKENS = 8192  # in one launch, which bounds the temporaries
@@ -40,6 +40,7 @@ class FusedLinear:
         a = x.new_empty(rows, gemm.planes, gemm.k, dtype=self._dtype)
         scales = x.new_empty(rows, dtype=torch.float32)
         quantize_tokens(x, a, scales, gemm)
-        tile = linear_tile(gemm, rows, self._gpu)
-        operands = Operands(a, scales, *self._weights.tensors, out)
-        launch(operands, rows, triton.cdiv(rows, tile.height), gemm, tile, self._gpu)
+        for span, tile in linear_tiles(gemm, rows, self._gpu):
+            operands = Operands(a[span], scales[span], *self._weights.tensors, out[span])
+            count = span.stop - span.start
+            launch(operands, count, triton.cdiv(count, tile.height), gemm, tile, self._gpu)

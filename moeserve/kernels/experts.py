@@ -58,12 +58,13 @@ class FusedExperts:
         gate_up: Projection,
         down: Projection,
         slots: Tensor,  # [layers, E] int32
+        share: float,  # of the experts, that the slots can hold
         scratch: Scratch,
         gpu: Gpu,
         exact: bool,
         fp8_activations: bool,
     ) -> None:
-        self._slots, self._scratch, self._gpu = slots, scratch, gpu
+        self._slots, self._share, self._scratch, self._gpu = slots, share, scratch, gpu
         dtype = activation_type(down.layout, gpu, exact, fp8_activations)
         first, self._down = (
             replace(
@@ -93,7 +94,7 @@ class FusedExperts:
     def _run(self, routing: Routing, hidden: Tensor, out: Tensor) -> None:
         s, gate_up, down, gpu = self._scratch, self._gate_up, self._down, self._gpu
         experts, pairs = self._slots.shape[1], routing.ids.numel()
-        first, second = expert_tiles(gate_up, down, len(hidden), experts, gpu)
+        first, second = expert_tiles(gate_up, down, len(hidden), experts, self._share, gpu)
         if first.kernel is Kernel.GEMV:
             h = s.h.view(torch.bfloat16)
             run_gemv(self._first._replace(a=hidden, out=h), routing, gate_up, first)

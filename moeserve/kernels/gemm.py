@@ -78,16 +78,23 @@ def _step(
 
 
 @triton.jit
-def finish(
+def add_bias(
+    acc: tl.tensor, o: Operands, slot: tl.tensor, n: tl.tensor, G: tl.constexpr
+) -> tl.tensor:
+    if o.bias is not None:
+        acc += tl.load(o.bias + slot * G.n + n)
+    return acc
+
+
+@triton.jit
+def _finish(
     acc: tl.tensor, scale: tl.tensor, o: Operands, slot: tl.tensor, n: tl.tensor, G: tl.constexpr
 ) -> tl.tensor:
     """Apply what lies outside the sum: the activations' `scale`, row scales and the bias."""
     acc *= scale
     if G.row_scales:
         acc *= tl.load(o.w_rows + slot * G.n + n)
-    if o.bias is not None:
-        acc += tl.load(o.bias + slot * G.n + n)
-    return acc
+    return add_bias(acc, o, slot, n, G)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -124,9 +131,9 @@ def _gemm_kernel(o: Operands, rows: tl.int32, G: tl.constexpr, T: tl.constexpr) 
 
     n = first + tl.arange(0, T.width)[:, None]
     scale = 1.0 if G.down else tl.load(o.a_scales + row, live)
-    acc = finish(acc, scale, o, slot, n, G)
+    acc = _finish(acc, scale, o, slot, n, G)
     if G.gated:
-        h = activate(acc, finish(up, scale, o, slot, n + BLOCK, G), G)
+        h = activate(acc, _finish(up, scale, o, slot, n + BLOCK, G), G)
         h_scale = scale_for(tl.max(magnitude(h), 0, keep_dims=True), True)
         out: tl.tensor = o.out
         h = narrow(h * inverse(h_scale), out.dtype.element_ty, G.fp8_activations, G.fp8)

@@ -47,6 +47,7 @@ class GpuStore:
         self._slots: dict[int, dict[int, int]] = {layer: {} for layer in spec.layers}
         self._exact_layers: set[int] = set()
         self._programs: dict[tuple[object, ...], Program] = {}
+        self._share = min(max(sum(slots.values()), 1) / (len(spec.layers) * spec.experts), 1)
         self._stream = torch.Stream(device)
         with self._aside():
             self._arenas = {
@@ -87,7 +88,8 @@ class GpuStore:
         key = (arena, scheme.fp8_activations, groups)
         if key not in self._programs:
             self._programs[key] = FusedExperts(
-                *(self._spec, arena.gate_up, arena.down, self._table, self._scratch, self._gpu),
+                *(self._spec, arena.gate_up, arena.down, self._table),
+                *(self._share, self._scratch, self._gpu),
                 exact=exact,
                 fp8_activations=scheme.fp8_activations,
             )

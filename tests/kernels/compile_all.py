@@ -37,6 +37,7 @@ def launch_all(thorough):
     if thorough:
         launch_experts(SHAPE.spec(Scheme(Format.FP8_BLOCK, fp8_activations=False)), [16])
         launch_experts(replace(mx, bias=True, activation=Activation(7, 1.702, 1)), [1, 512])
+        launch_experts(Shape(8, 8, 7168, 1152).spec(Scheme(Format.MXFP8), layers=8), [1])
         x = torch.randn(8192, 512).bfloat16()
         linear = FusedLinear(random_matrix(Layout.ROW, 1, 512, 512, CPU)[0], None, True, CPU)
         linear(x), linear(x[:1])

@@ -165,6 +165,25 @@ def test_missing_repeated_and_unheld_experts(device):
     assert not layer(hidden, torch.full_like(ids, -1), weights).any()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [Shape(32, 8, 256, 384), Shape(32, 16, 7168, 1152)], ids=str)
+def test_a_shard_with_few_experts_serves_none_to_all_of_a_token_s(shape):
+    device, top_k = torch.device("cuda"), shape.top_k
+    spec = replace(shape.spec(SCHEMES["block-a16"], layers=16), bias=True)
+    layer = Layer(spec, device)
+    layer.store.drop(0, range(16, 32))
+    hidden, _, weights = layer.batch(4)
+    rows = [[*range(held), *range(16, 16 + top_k - held)] for held in (0, 1, 3, top_k)]
+    ids = torch.tensor(rows, dtype=torch.int32, device=device)[:, torch.randperm(top_k)]
+    expected = exact_experts(spec, layer.weights, hidden, ids.where(ids < 16, -1), weights)
+    for size in (1, 2, 4):
+        layer.poison()
+        parts = zip(hidden.split(size), ids.split(size), weights.split(size), strict=True)
+        y = torch.cat([layer(*part) for part in parts])
+        assert not y[0].any()
+        assert max(relative_error(y[i], expected[i]) for i in (1, 2, 3)) < layer.bound
+
+
 def test_a_batch_beyond_the_scratch_memory_runs_in_chunks(device):
     layer = Layer(Shape(4, 2, 128, 128).spec(ROW), device, chunk=16)
     assert layer.error(*layer.batch(33, skew=2)) < layer.bound

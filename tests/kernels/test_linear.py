@@ -56,3 +56,10 @@ def test_the_short_fp8_accumulator_stays_within_its_bounds(layout, inputs):
             x = draw(8, inputs).bfloat16()
             y = layer(x.cuda().repeat(rows // 8, 1))[-8:]
             assert relative_error(y, expected(matrix, 0, x, True)) < bound, kind
+
+
+@pytest.mark.gpu
+def test_rows_that_take_two_tile_heights_are_all_computed():
+    matrix, x = random_matrix(Layout.ROW, 1, 1536, 256, "cpu")[0], torch.randn(4001, 256).bfloat16()
+    y = moeserve.QuantLinear(matrix)(x.cuda()).cpu()
+    assert (y - expected(matrix, 0, x, True)).norm(dim=1).max() < 0.01 * y.norm(dim=1).min()
