@@ -93,7 +93,7 @@ class Shard:
         if self._device.type == "cuda":
             from triton import knobs
 
-            knobs.runtime.jit_post_compile_hook = self._count_compile
+            knobs.compilation.listener = self._count_compile
         listener = bind(self._host, self._port, lambda port: listen(self._host, port))
         self.address = join(self._host, listener.getsockname()[1])
         self._thread = threading.Thread(

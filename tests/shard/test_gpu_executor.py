@@ -8,10 +8,12 @@ import psutil
 import pytest
 import torch
 
-from moeserve import Client, Unavailable
+from moeserve import Client, QuantLinear, Unavailable
 from moeserve.bench.service.pool import ProcessPool
+from moeserve.bench.shapes import random_matrix
 from moeserve.checkpoint.source import Checkpoint
 from moeserve.kernels.reference import relative_error
+from moeserve.spec.scheme import Layout
 from tests import pools
 from tests.pools import assert_right, eventually, pool, round_robin, traffic
 
@@ -38,6 +40,13 @@ def test_no_token_count_compiles_after_ready(model, served, client):
         y = client.forward(1, hidden[:tokens], ids[:tokens], weights[:tokens])
         assert relative_error(y, expected[:tokens]) < 0.06
     assert [shard.stats()["compiles_after_ready"] for shard in served.shards.values()] == [0, 0]
+
+
+def test_a_late_compile_works_and_is_counted(model):
+    with pool(model.folder, shards=1, device="cuda") as late:
+        matrix = random_matrix(Layout.ROW, 1, 384, 896, "cpu")[0]
+        assert QuantLinear(matrix)(torch.randn(3, 896, device="cuda")).isfinite().all()
+        assert [shard.stats()["compiles_after_ready"] for shard in late.shards.values()] == [2]
 
 
 def test_a_small_graph_replays_unchanged_after_large_batches_and_other_allocations(model, client):
