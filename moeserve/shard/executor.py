@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moeserve.shard.request import HALF_HASH, Request, Step
 from moeserve.shard.store import ExpertStore
+from moeserve.spec.memory import is_light
 from moeserve.spec.model import ModelSpec
 
 Progress = Callable[[str, int, int], None]  # stage, done, total
@@ -96,6 +97,10 @@ class CpuExecutor:
         if (step := batch[0].step) is Step.FETCH:
             return
         hidden, ids, weights = map(torch.cat, zip(*map(self._unpack, batch), strict=True))
+        # Waking other threads would take longer than they save.
+        threads = 1 if is_light(self._spec, hidden.shape[0]) else self.threads
+        if threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
         out = torch.empty_like(hidden)
         layer, ids = batch[0].layer, ids.int()
         if step:

@@ -42,6 +42,11 @@ def _expert_bytes(layout: Layout, hidden: int, width: int, bias: bool) -> int:
     return 2 * matrix_bytes(layout, width, hidden) + matrix_bytes(layout, hidden, width) + biases
 
 
+def is_light(spec: ModelSpec, tokens: int) -> bool:
+    """Whether one core of a CPU computes these tokens in about a millisecond."""
+    return tokens * spec.top_k * slot_bytes(spec, Layout.BF16, spec.intermediate, "cpu") <= 32 << 20
+
+
 def stored_bytes(spec: ModelSpec) -> int:
     """All experts on disk, taking float scales and biases to be fp32."""
     total = 0

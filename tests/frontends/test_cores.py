@@ -1,11 +1,15 @@
 import psutil
 import torch
 
+from moeserve.bench.shapes import SHAPES
 from moeserve.frontends.transformers.cores import yielding_cores
+from moeserve.spec.scheme import UNQUANTIZED
 from tests.services import wait_for
 
+SPEC = SHAPES["granite-1b"].spec(UNQUANTIZED)
 
-def test_a_frontends_idle_threads_end_with_a_call_and_return_after_it():
+
+def test_a_frontends_idle_threads_end_with_a_heavy_call_and_return_after_it():
     def threads(*_):
         return psutil.Process().num_threads()
 
@@ -15,7 +19,8 @@ def test_a_frontends_idle_threads_end_with_a_call_and_return_after_it():
         for _ in range(2):
             hidden = torch.ones(1024, 1024) * 2
             working = threads()
-            yielding_cores(threads)(0, hidden, None, None)
+            assert yielding_cores(threads, SPEC, shards=1)(0, hidden[:1], None, None) > working - 3
+            yielding_cores(threads, SPEC, shards=1)(0, hidden, None, None)
             wait_for(lambda: threads() <= working - 3, 10)  # noqa: B023
             assert hidden.sum() == 2 << 20
     finally:

@@ -13,7 +13,7 @@ from moeserve.checkpoint.files import read_json
 from moeserve.checkpoint.source import Checkpoint
 from moeserve.errors import CheckpointError
 from moeserve.frontends.target import TIMEOUT, Target
-from moeserve.frontends.transformers.cores import has_cpu_shards_here, yielding_cores
+from moeserve.frontends.transformers.cores import cpu_shards_here, yielding_cores
 from moeserve.frontends.transformers.experts import Forward, replace_experts
 from moeserve.frontends.transformers.weights import read_weights
 
@@ -39,9 +39,7 @@ def load_model(
     checkpoint = Checkpoint.open(model, revision)
     client = Target(address, checkpoint.fingerprint, route, timeout).connect(token)
     try:
-        call: Forward = client.forward
-        if has_cpu_shards_here(address, token):
-            call = yielding_cores(call)
+        call = yielding_cores(client.forward, client.spec, cpu_shards_here(address, token))
         built = build_model(checkpoint, call, dtype=dtype, **options).to(device)
     except BaseException:
         client.close()
