@@ -52,6 +52,7 @@ class Scheduler:
         self._turnaround = 0.0  # over all walking frontends
         self._bulk_is_next = False
         self._hold_until = 0.0
+        self._crowded_at = -inf  # when a prefill last waited for decoding, or decoding for one
         self._next_sweep = 0.0
         self.queued = 0
         self.wake_at = inf  # until then, `take` has nothing to give
@@ -117,7 +118,10 @@ class Scheduler:
 
     def finished(self, batch: list[Request], started: float, now: float) -> None:
         """A request that is left with a `step` to take is queued again."""
-        if (first := batch[0]).tokens >= BULK_TOKENS:
+        bulk = (first := batch[0]).tokens >= BULK_TOKENS
+        if self._queues if bulk else self._bulk:
+            self._crowded_at = now
+        if bulk:
             if first.step is Step.SECOND_HALF:
                 first.step = Step.WHOLE
             elif first.step:
@@ -149,11 +153,12 @@ class Scheduler:
         """While anyone decodes, a prefill gets the device for one chunk at a time.
 
         If that takes over twice as long as others' passes, it gets it for one `Step` of a chunk.
+        Steps round once more, so callers that merely take turns are spared them.
         """
         self._sweep(now)
         if self._frontends or self._bulk[0].step:
             request = self._bulk.popleft()
-            long = self._bulk_pass > 2 * self._pass
+            long = self._bulk_pass > 2 * self._pass and now - self._crowded_at < _FORGET
             if long and not request.step and self.others_decode(request):
                 request.step = Step.FETCH
             return [request]

@@ -101,13 +101,16 @@ def test_a_prefill_fits_into_the_time_that_a_quick_frontend_is_away():
     assert min(map(len, waits[1:])) > 500
 
 
-def test_a_lone_frontends_prefill_is_neither_held_nor_split():
+@pytest.mark.parametrize(("prefills", "away"), [(7, 100 * US), (8, 1000 * US)])
+def test_a_prefill_that_meets_no_decoding_is_neither_held_nor_split(prefills, away):
     scheduler, now = Scheduler(range(LAYERS)), 0.0
     for layer, tokens in enumerate([512, 1, 1, 1, 1, 512]):
-        scheduler.add(request := Request(layer, tokens, 7, arrived=now))
+        scheduler.add(
+            request := Request(layer, tokens, 7 if tokens == 1 else prefills, arrived=now)
+        )
         assert scheduler.take(now) == [request] and not request.step
         scheduler.finished([request], now, now := now + tokens * US)
-        now += 100 * US
+        now += away
 
 
 @given(
