@@ -39,16 +39,17 @@ class CpuStore:
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
         self._layers: dict[int, dict[int, DenseExpert]] = {layer: {} for layer in spec.layers}
-        # malloc gives each thread a heap. One that also held temporaries would be a third gaps.
-        self._packer = ThreadPoolExecutor(1, "pack", torch.init_num_threads)
         self.weight_bytes = 0
         self.scratch_bytes = 0
 
     def put(self, layer: int, experts: Sequence[int], weights: ExpertWeights) -> None:
         def keep(matrix: Tensor) -> Tensor:
-            return self._packer.submit(_pack, matrix).result()
+            return packer.submit(_pack, matrix).result()
 
-        dense = dense_experts(weights, range(len(experts)), torch.bfloat16, keep)
+        # malloc gives each thread a heap. One that also held temporaries would be a third gaps.
+        # The thread must end, since an idle OpenMP team beside the executor's slows every pass.
+        with ThreadPoolExecutor(1, "pack", torch.init_num_threads) as packer:
+            dense = dense_experts(weights, range(len(experts)), torch.bfloat16, keep)
         self._publish(layer, self._layers[layer] | dict(zip(experts, dense, strict=True)))
 
     def drop(self, layer: int, experts: Sequence[int]) -> None:

@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 import torch
 from torch.nn.functional import silu
@@ -16,7 +18,9 @@ SPEC = ModelSpec("random", 6, 2, 520, 136, {0: Scheme(Format.FP8_BLOCK, fp8_acti
 def test_packed_and_plain_weights_give_each_tokens_sum(tokens, packing, monkeypatch):
     monkeypatch.setattr(cpu_store, "_PACKING", packing)
     store, weights = cpu_store.CpuStore(SPEC), random_weights(SPEC, Layout.BLOCK)
+    before = set(threading.enumerate())
     store.put(0, range(SPEC.experts), weights)
+    assert set(threading.enumerate()) <= before  # one that stayed would keep an OpenMP team
     hidden, ids, routing = random_batch(SPEC, tokens)
     out = torch.empty_like(hidden)
     store.program(0)(torch.tensor([0]), hidden, ids, routing, out)
