@@ -130,7 +130,9 @@ def test_a_service_is_on_loopback_can_be_managed_and_leaves_no_process_after_ctr
         table = moeserve("status", address).stdout
         assert "[red]model" in table.replace("\n", "")
         with subprocess.Popen(
-            [*COMMAND, "status", address, "--json", "--watch"], stdout=subprocess.PIPE
+            [*COMMAND, "status", address, "--json", "--watch"],
+            stdout=subprocess.PIPE,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # `make &` ignores it
         ) as watch:
             first, second = (json.loads(watch.stdout.readline()) for _ in range(2))
             watch.send_signal(signal.SIGINT)

@@ -23,28 +23,41 @@ def address():
         yield service.address
 
 
-def test_vllm_serve_answers_a_chat_like_the_transformers_frontend(address, tmp_path):
-    with Server(tmp_path / "log", GRANITE, address) as server:
-        model = load_model(GRANITE, address)
-        question = "What is the capital of France, and which river flows through it?"
-        reply = server.post(
-            "/v1/chat/completions",
-            messages=[{"role": "user", "content": question}],
-            temperature=0,
-            max_tokens=20,
-            logprobs=True,
-            return_token_ids=True,
-        )
-    [choice] = reply["choices"]
-    assert "Paris" in choice["message"]["content"]
+def chat(server, question):
+    # Without a system message, Granite's template puts today's date into the prompt.
+    system = {"role": "system", "content": "You are a helpful assistant."}
+    return server.post(
+        "/v1/chat/completions",
+        messages=[system, {"role": "user", "content": question}],
+        temperature=0,
+        max_tokens=20,
+        logprobs=True,
+        return_token_ids=True,
+    )
 
+
+def differences_from(model, reply):
+    [choice] = reply["choices"]
     answer = torch.tensor(choice["token_ids"])
     sequence = torch.tensor([reply["prompt_token_ids"] + choice["token_ids"][:-1]])
     expected = logits_of(model, sequence)[0, -len(answer) :].log_softmax(-1)
     found = torch.tensor([token["logprob"] for token in choice["logprobs"]["content"]])
-    differences = (found - expected.gather(1, answer[:, None])[:, 0]).abs()
+    return (found - expected.gather(1, answer[:, None])[:, 0]).abs()
+
+
+def test_vllm_serve_answers_a_chat_like_the_transformers_frontend(address, tmp_path):
+    questions = (
+        "What is the capital of France, and which river flows through it?",
+        "Why is the sky blue?",
+    )
+    # In bf16 the frontends' own rounding is as large as the bounds: logits come in steps of 0.125.
+    with Server(tmp_path / "log", GRANITE, address, dtype="float32") as server:
+        model = load_model(GRANITE, address, dtype=torch.float32)
+        replies = [chat(server, question) for question in questions]
+    assert "Paris" in replies[0]["choices"][0]["message"]["content"]
+    differences = torch.cat([differences_from(model, reply) for reply in replies])
     assert differences.mean() < 0.05
-    assert differences.max() < 0.5  # bf16 logits of this size come in steps of 0.125 or 0.25
+    assert differences.max() < 0.5
 
 
 def test_eval_finds_that_quality_holds(address, tmp_path):
