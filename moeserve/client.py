@@ -22,7 +22,7 @@ from moeserve.errors import (
     Unavailable,
     WrongModel,
 )
-from moeserve.router.batch import check
+from moeserve.router.batch import Batch, check
 from moeserve.router.call import Call
 from moeserve.router.link import name_of
 from moeserve.router.remote import Relay
@@ -124,9 +124,7 @@ class Client:
         until `timeout` seconds have passed.
         """
         call = self._call(timeout, spin=True)
-        batch = check(self.spec, layer, hidden, topk_ids, topk_weights, out)
-        self._path.run(batch, call, _retrying)
-        return batch.result()
+        return self._run(check(self.spec, layer, hidden, topk_ids, topk_weights, out), call)
 
     def submit(
         self,
@@ -146,9 +144,7 @@ class Client:
 
         def run() -> Tensor:
             call.left("waiting for its turn")
-            batch = check(self.spec, layer, hidden, topk_ids, topk_weights, out)
-            self._path.run(batch, call, _retrying)
-            return batch.result()
+            return self._run(check(self.spec, layer, hidden, topk_ids, topk_weights, out), call)
 
         inference = torch.is_inference_mode_enabled()
         return self._submitted.submit(self._in_background, run, inference, origin)
@@ -181,6 +177,10 @@ class Client:
 
     def _is_open(self) -> bool:
         return not self._closed
+
+    def _run(self, batch: Batch, call: Call) -> Tensor:
+        self._path.run(batch, call, _retrying)
+        return batch.result()
 
     def _in_background(
         self,
