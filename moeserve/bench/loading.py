@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import re
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
@@ -21,8 +20,8 @@ from moeserve.errors import InvalidRequest
 from moeserve.kernels.weights import ExpertWeights
 from moeserve.shard.loading import Experts, fill
 from moeserve.shard.store import open_store
-from moeserve.spec.memory import slot_bytes
-from moeserve.spec.scheme import LAYOUTS, Layout
+from moeserve.spec.memory import count_slots, slot_bytes
+from moeserve.spec.scheme import LAYOUTS
 from moeserve.spec.settings import check_shard_count
 
 _READ_BYTES = 8 << 20
@@ -148,9 +147,7 @@ def _prepare(stage: str, share: Share) -> Work:
     if stage == "plain":
         return partial(read_plainly, checkpoint.download(), share.shard, share.shards)
     spec = checkpoint.spec
-    slots = Counter[Layout]()
-    for layer, experts in share.experts.items():
-        slots[spec.layers[layer].layout] += len(experts)
+    slots = count_slots(spec, share.experts)
     store: Any = open_store(spec, len(rows), slots, device) if stage == "load" else _Nowhere()
     # One expert first, since torch loads its own code on first use. The copy keeps the index cold.
     layer, experts = next(iter(share.experts.items()))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from moeserve.errors import InvalidRequest
 from moeserve.spec.holdings import Site
-from moeserve.spec.memory import shard_bytes
+from moeserve.spec.memory import count_slots, shard_bytes
 from moeserve.spec.model import ModelSpec
 from moeserve.spec.placement import Placement, ShardPlan
 from moeserve.spec.planning import NoRoom, assign_slices, place
@@ -121,9 +121,7 @@ class _Tenancy:
 
 def _arena(settings: Settings, plan: ShardPlan, tenancy: _Tenancy) -> dict[Layout, int]:
     """What the shard holds, its spare slots, and one more to stage a move in."""
-    held: Counter[Layout] = Counter()
-    for layer, experts in plan.experts.items():
-        held[tenancy.spec.layers[layer].layout] += len(experts)
+    held = count_slots(tenancy.spec, plan.experts)
     if settings.spare is None:
         share = (settings.gpus_per_shard or 1) * len(tenancy.shards)
         wanted = tenancy.slots(_UNASKED * min(1, share))

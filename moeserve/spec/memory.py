@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 
 from moeserve.spec.model import ModelSpec
 from moeserve.spec.placement import split_rows
@@ -78,6 +78,14 @@ def shard_bytes(
     """All that a shard takes of its device. `slots` counts (layer, expert) pairs."""
     weights = sum(n * slot_bytes(spec, layout, width, device) for layout, n in slots.items())
     return weights if device == "cpu" else weights + scratch_bytes(spec, width) + RESERVED_BYTES
+
+
+def count_slots(spec: ModelSpec, experts: Mapping[int, Sized]) -> Counter[Layout]:
+    """What these experts, by layer, take."""
+    slots: Counter[Layout] = Counter()
+    for layer, ids in experts.items():
+        slots[spec.layers[layer].layout] += len(ids)
+    return slots
 
 
 def even_slots(spec: ModelSpec, shards: int, tp: int, copies: int = 1) -> dict[Layout, int]:
