@@ -40,7 +40,9 @@ Route = Literal["auto", "direct", "router"]
 T = TypeVar("T")
 
 SUBMIT_THREADS = 16  # further submitted calls wait their turn, within their timeout
-_REFRESH = 1.0  # seconds; while calls flow, a direct client asks this often for the placement
+# A direct client asks for the placement once both have passed. The calls keep the cost of asking,
+# which a pool's routers bear, in proportion to its work rather than to its number of clients.
+_REFRESH_SECONDS, _REFRESH_CALLS = 1.0, 64
 _DESCRIBE_TIMEOUT = 3.0
 _BACKOFF = (0.002, 0.25)  # seconds, doubling from the first to the last
 
@@ -80,7 +82,7 @@ class Client:
         self._closed = False
         self._expected, self._version = fingerprint, ""
         self._refusal: Error | None = None  # why the latest placement was not accepted
-        self._stale, self._refresh_at = threading.Event(), 0.0
+        self._stale, self._refresh_at, self._calls = threading.Event(), 0.0, 0
         self._routers = Routers(address, credentials, credentials.token)
         self._submitted = ThreadPoolExecutor(SUBMIT_THREADS, "moeserve-submit")
         try:
@@ -170,8 +172,9 @@ class Client:
         if not isinstance(seconds, (int, float)) or not seconds > 0:
             raise InvalidRequest(f"timeout is {seconds!r}; it must be a positive number of seconds")
         now = time.monotonic()
-        if now > self._refresh_at:
-            self._refresh_at = now + _REFRESH
+        self._calls += 1
+        if now > self._refresh_at and self._calls >= _REFRESH_CALLS:
+            self._refresh_at, self._calls = now + _REFRESH_SECONDS, 0
             self._stale.set()
         return Call(now + seconds, self._caller, self._is_open, spin)
 

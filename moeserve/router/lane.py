@@ -11,12 +11,14 @@ from moeserve.router.call import Call
 from moeserve.router.dispatch import Dispatch, Routes, Target
 from moeserve.router.link import Dialer, Link, name_of
 from moeserve.router.payload import Buffer, DevicePayload, HostPayload, Payload, Seats
+from moeserve.wire.frames import HEARTBEAT
 
 Failures = dict[Target, OSError | Error]
 GiveUp = Callable[[Batch, Target, float], bool]  # judges a shard that is silent for some seconds
 
 _READ, _BOTH = select.POLLIN, select.POLLIN | select.POLLOUT
 _CHECK = 0.05  # seconds between looks at the deadline, at cancellation and for silence
+_NEXT_BEAT = 1.5 * HEARTBEAT  # while a shard is heard, its heartbeats are the occasions to look
 # A core that sleeps loses its caches, which can double the time of the Python that follows. So
 # where answers usually come within this many seconds, the caller polls for them instead.
 _SPIN = 0.001
@@ -92,7 +94,8 @@ class Lane:
     ) -> Failures:
         """Finish sending, and land each link's answer in its place among `results`."""
         poll, now, waiting = select.poll(), monotonic(), {}
-        check_at, began = min(now + _CHECK, call.deadline), now
+        began = now
+        check_at = wake_at = min(now + _NEXT_BEAT, call.deadline)
         spin_until = now + _SPIN if call.spin and self._usual_wait < _SPIN else 0
         for link, result in zip(links, results, strict=True):
             if not failures or link.target not in failures:
@@ -101,7 +104,7 @@ class Lane:
                 poll.register(fd, _BOTH if link.unsent else _READ)
         while waiting:
             polled = now
-            events = self._wait(poll, 0 if now < spin_until else max(check_at - now, 0))
+            events = self._wait(poll, 0 if now < spin_until else max(wake_at - now, 0))
             now = monotonic()
             for fd, _ in events:
                 link = waiting[fd]
@@ -117,7 +120,9 @@ class Lane:
                 poll.unregister(fd)
             if waiting and now >= check_at:
                 names = ", ".join(name_of(link.target) for link in waiting.values())
-                check_at = now + min(_CHECK, call.left(f"waiting for {names}"))
+                left = call.left(f"waiting for {names}")
+                check_at = now + min(_CHECK, left)
+                wake_at = now + min(_NEXT_BEAT if events else _CHECK, left)
                 for fd, link in list(waiting.items()):
                     # Up to the poll's start only: a pause of this process is not the shard's.
                     silent = polled - link.heard

@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from moeserve.shard import heap
 from moeserve.shard.request import HALF_HASH, Request, Step
 from moeserve.shard.store import ExpertStore
 from moeserve.spec.memory import is_light
@@ -77,7 +78,7 @@ class CpuExecutor:
         self.threads = self._worker.submit(apply).result()
 
     def attach(self) -> None:
-        pass
+        heap.reuse_freed()
 
     def launch(self, batch: list[Request]) -> None:
         self._running = self._worker.submit(self._compute, batch)

@@ -1,6 +1,5 @@
 """Fills a store from a source, keeping the disk busy and little in between."""
 
-import ctypes
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -9,6 +8,7 @@ from typing import Protocol
 import torch
 
 from moeserve.kernels.weights import ExpertWeights
+from moeserve.shard import heap
 from moeserve.shard.executor import Progress
 from moeserve.shard.store import ExpertStore
 from moeserve.spec.model import ModelSpec
@@ -19,9 +19,6 @@ _READERS = 3  # layers at a time: while one reader converts, the others keep the
 _BATCHES = 16  # in a layer, on a CPU, where converting takes several times a batch's memory
 # The most in a batch. Storing one makes a GPU's host wait many times, so there they are large.
 _BATCH_WEIGHTS = {"cpu": 32 << 20, "cuda": 128 << 20}
-
-# glibc keeps what the readers have freed, unless it is asked for it.
-_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda keep: 0)
 
 
 class Source(Protocol):
@@ -67,7 +64,7 @@ def fill(
             layers = [reading.submit(load_layer, *each) for each in experts.items()]
             for done, layer in enumerate(as_completed(layers), 1):
                 layer.result()
-                _trim_heap(0)
+                heap.release_freed()
                 if progress:
                     progress("load", done, len(layers))
         finally:
