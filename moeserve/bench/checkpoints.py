@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moeserve.bench.shapes import Shape, random_matrix
 from moeserve.checkpoint.index import DTYPES, INDEX
+from moeserve.errors import InvalidRequest
 from moeserve.spec.families import PROJECTIONS
 from moeserve.spec.scheme import LAYOUTS, Format
 
@@ -16,6 +17,12 @@ DECLARATIONS = {
     Format.MXFP8: {"quant_method": "mxfp8"},
     Format.BF16: None,
 }
+
+
+def parse_format(text: str) -> Format:
+    if text not in DECLARATIONS:
+        raise InvalidRequest(f"--format {text} must be one of {', '.join(DECLARATIONS)}")
+    return Format(text)
 
 
 def write_checkpoint(

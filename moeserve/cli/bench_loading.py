@@ -8,7 +8,6 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from moeserve.cli.bench_rows import AsJson
-from moeserve.errors import InvalidRequest
 from moeserve.spec.text import size
 
 
@@ -32,17 +31,14 @@ def command(
 ) -> None:
     """Time loading beside a plain read of the same files (Linux only)."""
     from moeserve.bench import loading, starting
-    from moeserve.bench.checkpoints import DECLARATIONS, write_checkpoint
+    from moeserve.bench.checkpoints import parse_format, write_checkpoint
     from moeserve.bench.shapes import parse_shape
     from moeserve.checkpoint.source import Checkpoint
-    from moeserve.spec.scheme import Format
 
-    if format not in DECLARATIONS:
-        raise InvalidRequest(f"--format {format} must be one of {', '.join(DECLARATIONS)}")
-    device = "cuda" if cuda else "cpu"
+    stored, device = parse_format(format), "cuda" if cuda else "cpu"
     with TemporaryDirectory(prefix="moeserve-") as folder:
         if model is None:
-            write_checkpoint(Path(folder), parse_shape(shape), layers, Format(format), sparse=start)
+            write_checkpoint(Path(folder), parse_shape(shape), layers, stored, sparse=start)
         checkpoint = Checkpoint.open(model or folder, quant=quant)
         if not start:
             result = loading.measure(checkpoint, shards, tp, device, cold, repeats)

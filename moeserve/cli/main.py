@@ -15,6 +15,7 @@ from moeserve.cli import (
     bench_planner,
     bench_ray_serve,
     bench_service,
+    bench_vllm,
     eval,
     generate,
     inspect,
@@ -52,6 +53,7 @@ app.add_typer(bench, name="bench")
 bench.command("kernels")(bench_kernels.command)
 bench.command("operators")(bench_kernels.operators)
 bench.command("service")(bench_service.command)
+bench.command("vllm")(bench_vllm.command)
 bench.command("loading")(bench_loading.command)
 bench.command("everyday")(bench_everyday.command)
 bench.command("planner")(bench_planner.command)

@@ -11,7 +11,7 @@ from moeserve.bench.shapes import Shape, random_matrix
 from moeserve.checkpoint.index import INDEX
 from moeserve.spec.scheme import LAYOUTS, Format
 
-HEAD, HEADS, KV_HEADS, VOCABULARY = 128, 32, 4, 151936  # those of Qwen3-30B-A3B
+HEAD, HEADS, KV_HEADS = 128, 32, 4  # those of Qwen3-30B-A3B
 _FILE = "frontend.safetensors"
 
 

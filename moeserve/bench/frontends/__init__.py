@@ -1,1 +1,0 @@
-"""Whole models with the pool, beside the same frontends without it."""

@@ -1,0 +1,1 @@
+"""A whole model in vLLM with the pool, beside stock vLLM."""
