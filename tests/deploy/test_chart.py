@@ -137,6 +137,8 @@ def test_the_chart_and_the_image_name_the_same_versions_and_formats_as_the_packa
     ("values", "message"),
     [
         ({"model": ""}, "model is missing"),
+        ({"model": "./model"}, "cannot open model=./model"),
+        ({"model": "https://huggingface.co/org/model"}, "give a Hugging Face name"),
         ({"shard_count": 2}, "shard_count"),
         ({"shards": 0}, "shards"),
         ({"device": "auto"}, "device"),
@@ -145,6 +147,10 @@ def test_the_chart_and_the_image_name_the_same_versions_and_formats_as_the_packa
         ({"shards": 4, "copies": 2, "shard": {"maxPerNode": 3}}, "use at most 2"),
         ({"settings": {"port": 1}}, "settings.port is set by the chart"),
         ({"settings": {"rebalance-every": 60}}, "rebalance-every"),
+        ({"settings": {"rebalance_every": "10m"}}, "rebalance_every"),
+        ({"settings": {"mx_scale_rule": "up"}}, "mx_scale_rule"),
+        ({"shard": {"resources": {"limits": {"memory": "8Gi"}}}}, "memory=16Gi is above its limit"),
+        ({"router": {"resources": {"limits": {"cpu": "1500m"}}}}, "cpu=2 is above its limit"),
         ({"faultTolerance": {"redis": {"address": "redis:6379"}}}, "redis-password"),
         ({"head": {"objectStore": "10Mi"}}, "below Ray's minimum"),
         ({"head": {"objectStore": "10GB"}}, "objectStore"),
@@ -154,6 +160,13 @@ def test_the_chart_and_the_image_name_the_same_versions_and_formats_as_the_packa
 def test_values_that_cannot_work_are_refused_by_name(values, message):
     with pytest.raises(Refused, match=message):
         Release(**QUICK, **values)
+
+
+def test_numbers_may_be_text_and_requests_may_reach_their_limits():
+    resources = {"limits": {"cpu": "4000m", "memory": 16 * GIB}}
+    settings = {"spare": "0.1", "linger": "inf"}
+    release = Release(settings=settings, shard={"resources": resources}, **QUICK)
+    assert Settings.parse(release.settings).spare == 0.1
 
 
 @pytest.mark.parametrize("model", ['a: b # "c" {d} \\e', "$(HF_TOKEN)", "1e3", "no", "é\nx"])

@@ -6,6 +6,9 @@
 {{- if not .Values.model }}
   {{- fail "model is missing: use --set model=NAME, a Hugging Face name or a folder under /cache" }}
 {{- end }}
+{{- if regexMatch "^([.~]|https?://)" .Values.model }}
+  {{- fail (printf "the pods cannot open model=%s: give a Hugging Face name, or a folder under /cache" .Values.model) }}
+{{- end }}
 {{- if not (regexMatch "^[a-z][-a-z0-9]{0,46}$" .Release.Name) }}
   {{- fail (printf "KubeRay cannot use the release name %q: start with a letter, use no dots, and keep to 47 characters" .Release.Name) }}
 {{- end }}
@@ -30,6 +33,13 @@
   {{- end }}
   {{- if gt (add $store 1073741824) $limit }}
     {{- fail (printf "%s.objectStore=%v does not fit in %s.resources.limits.memory=%v: it counts against the limit, and the processes need at least 1Gi beside it" $role $pod.objectStore $role $pod.resources.limits.memory) }}
+  {{- end }}
+  {{- /* Kubernetes would say so only to KubeRay, when that creates the pod. */}}
+  {{- range $name, $request := $pod.resources.requests }}
+    {{- $most := get $pod.resources.limits $name }}
+    {{- if and $most (gt (include "moeserve.quantity" $request | float64) (include "moeserve.quantity" $most | float64)) }}
+      {{- fail (printf "%s.resources.requests.%s=%v is above its limit of %v: lower it too" $role $name $request $most) }}
+    {{- end }}
   {{- end }}
 {{- end }}
 {{- end }}

@@ -97,9 +97,13 @@ imagePullSecrets: {{ toJson . }}
 {{- end }}
 {{- end }}
 
-{{/* A Kubernetes quantity of memory, as a number of bytes. */}}
-{{- define "moeserve.bytes" -}}
-{{- $units := dict "" 1 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 -}}
+{{/* A Kubernetes quantity as a plain number: of bytes, or of cores. */}}
+{{- define "moeserve.quantity" -}}
+{{- $units := dict "m" 1e-3 "" 1 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 -}}
 {{- $unit := regexFind "[A-Za-z]*$" (toString .) -}}
-{{ mulf (toString . | trimSuffix $unit | float64) (get $units $unit) | int64 }}
+{{ mulf (toString . | trimSuffix $unit | float64) (get $units $unit) }}
+{{- end }}
+
+{{- define "moeserve.bytes" -}}
+{{ include "moeserve.quantity" . | float64 | int64 }}
 {{- end }}
