@@ -26,13 +26,22 @@ def _prefill_ms(model: Any, ids: Tensor) -> float:
 
 
 def _decode_ms(model: Any, ids: Tensor) -> float:
-    """Both models are fed the same tokens, so they touch the same experts."""
-    prompt, following = ids[:, :_PROMPT], ids[0, _PROMPT:]
-    cache = model(input_ids=prompt, logits_to_keep=1).past_key_values
-    start = perf_counter()
-    for token in following:
-        model(input_ids=token.view(1, 1), past_key_values=cache)
-    return (perf_counter() - start) * 1000 / len(following)
+    """Both models are made to generate the same tokens, so they touch the same experts."""
+    times = []
+
+    def next_token(_: int, so_far: Tensor) -> list[int]:
+        times.append(perf_counter())
+        return [int(ids[0, len(so_far)])]
+
+    prompt = ids[:, :_PROMPT]
+    model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        max_new_tokens=_STEPS,
+        do_sample=False,
+        prefix_allowed_tokens_fn=next_token,
+    )
+    return (times[-1] - times[0]) * 1000 / (len(times) - 1)
 
 
 def time_model(model: str, prefill: int, rounds: int) -> Iterator[dict[str, Any]]:
