@@ -1,6 +1,7 @@
 """A linear layer on quantized weights."""
 
 from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -18,6 +19,11 @@ class QuantLinear(torch.nn.Module):
     on the first call there.
     """
 
+    _version = 2  # of its state dict; version 1 is empty
+    values: Tensor
+    scales: Tensor | None
+    bias: Tensor | None
+
     def __init__(
         self, matrix: Matrix, bias: Tensor | None = None, fp8_activations: bool = True
     ) -> None:
@@ -28,8 +34,10 @@ class QuantLinear(torch.nn.Module):
         if bias is not None and bias.shape != (self.out_features,):
             raise InvalidRequest(f"the bias is {list(bias.shape)}, not [{self.out_features}]")
         self.fp8_activations = fp8_activations and matrix.layout is not Layout.BF16
-        self._matrix = matrix.to("cpu")
-        self._bias = None if bias is None else bias.detach().to("cpu", torch.float32)
+        self.layout, matrix = matrix.layout, matrix.to("cpu")
+        bias = None if bias is None else bias.detach().to("cpu", torch.float32)
+        for name, tensor in ("values", matrix.values), ("scales", matrix.scales), ("bias", bias):
+            self.register_buffer(name, tensor)
         self._prepared: dict[torch.device, Callable[[Tensor], Tensor]] = {}
 
     def forward(self, x: Tensor) -> Tensor:
@@ -43,15 +51,28 @@ class QuantLinear(torch.nn.Module):
         return y.view(*x.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:
-        return f"{self.in_features}, {self.out_features}, layout={self._matrix.layout}"
+        return f"{self.in_features}, {self.out_features}, layout={self.layout}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_prepared": {}}
+
+    def _apply(self, fn: Callable, recurse: bool = True) -> Self:
+        """`to` and its relatives would cast FP8 values, or put a second copy on the device."""
+        return self
+
+    def _load_from_state_dict(self, state: dict, prefix: str, metadata: dict, *rest: Any) -> None:
+        if metadata.get("version") != 1:
+            self._prepared = {}
+            super()._load_from_state_dict(state, prefix, metadata, *rest)
 
     def _prepare(self, device: torch.device) -> Callable[[Tensor], Tensor]:
+        matrix = Matrix(self.layout, self.values, self.scales)
         if device.type == "cuda":
             from moeserve.kernels.dense import FusedLinear
 
-            return FusedLinear(self._matrix, self._bias, self.fp8_activations, device)
-        weight = self._matrix.dequantize().to(device, torch.bfloat16)
-        bias = None if self._bias is None else self._bias.to(device)
+            return FusedLinear(matrix, self.bias, self.fp8_activations, device)
+        weight = matrix.dequantize().to(device, torch.bfloat16)
+        bias = None if self.bias is None else self.bias.to(device)
 
         def run(x: Tensor) -> Tensor:
             rounded = round_to_fp8(x, self.in_features) if self.fp8_activations else x

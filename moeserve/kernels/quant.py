@@ -8,6 +8,7 @@ from torch import Tensor
 from moeserve.errors import InvalidRequest
 
 Granularity = Literal["tensor", "token", "group"]
+Scale = Tensor | float | None  # a static one, if any
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
@@ -53,13 +54,13 @@ class QuantFP8(torch.nn.Module):
         self.group_size = group_size
         self.power_of_two = power_of_two
 
-    def forward(self, x: Tensor, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, scale: Scale = None) -> tuple[Tensor, Tensor]:
         # Under torch.compile the torch version fuses with its neighbours.
         if x.is_cuda and x.numel() and not torch.compiler.is_compiling():
             return self.forward_triton(x, scale)
         return self.forward_torch(x, scale)
 
-    def forward_torch(self, x: Tensor, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def forward_torch(self, x: Tensor, scale: Scale = None) -> tuple[Tensor, Tensor]:
         scale = self._checked(x, scale)
         groups = split_groups(x.float(), self._span(x))
         if scale is None:
@@ -70,7 +71,7 @@ class QuantFP8(torch.nn.Module):
         values = (groups / scale.unsqueeze(-1)).clamp(-FP8_MAX, FP8_MAX).flatten(-2)
         return values[..., : x.shape[-1]].to(FP8), scale
 
-    def forward_triton(self, x: Tensor, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def forward_triton(self, x: Tensor, scale: Scale = None) -> tuple[Tensor, Tensor]:
         from moeserve.kernels.quant_kernel import quantize_groups, quantize_tensor
 
         scale = self._checked(x, scale)
@@ -81,13 +82,14 @@ class QuantFP8(torch.nn.Module):
     def _span(self, x: Tensor) -> int:
         return self.group_size if self.granularity == "group" else x.shape[-1]
 
-    def _checked(self, x: Tensor, scale: Tensor | None) -> Tensor | None:
+    def _checked(self, x: Tensor, scale: Scale) -> Tensor | None:
         if x.dtype not in _INPUT_TYPES or x.ndim == 0 or x.shape[-1] == 0:
             raise InvalidRequest(
                 f"x is {x.dtype} {list(x.shape)}; pass bf16, fp16 or fp32 of shape [..., K]"
             )
         if scale is None:
             return None
+        scale = torch.as_tensor(scale)
         if self.granularity != "tensor" or self.power_of_two or scale.numel() != 1:
             raise InvalidRequest(
                 "a static scale is one value, used as given: "

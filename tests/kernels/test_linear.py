@@ -1,3 +1,6 @@
+import io
+from collections import OrderedDict
+
 import pytest
 import torch
 
@@ -27,6 +30,34 @@ def test_the_module_keeps_its_input_s_shape_and_type(layout, fp8_activations):
     assert layer(x[:0]).shape == (0, 3, 200)
     with pytest.raises(moeserve.InvalidRequest, match="160"):
         layer(x[..., :100])
+
+
+def random_layer(layout=Layout.BLOCK):
+    return moeserve.QuantLinear(random_matrix(layout, 1, 200, 160, "cpu")[0], torch.randn(200))
+
+
+def saved_and_loaded(thing):
+    torch.save(thing, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("layout", list(Layout))
+def test_a_used_layer_keeps_its_weights_when_it_is_cast_saved_or_loaded(layout):
+    layer, other, x = random_layer(layout), random_layer(layout), torch.randn(3, 160)
+    y = layer(x)
+    assert not torch.equal(other(x), y)
+    other.load_state_dict(saved_and_loaded(layer.half().state_dict()))
+    assert torch.equal(other(x), y)
+    assert torch.equal(saved_and_loaded(layer)(x), y)
+    with pytest.raises(RuntimeError, match="values"):
+        other.load_state_dict({})
+
+
+def test_a_state_dict_of_version_1_loads_and_leaves_the_weights():
+    layer, x, state = random_layer(), torch.randn(3, 160), OrderedDict()
+    state._metadata, y = {"": {"version": 1}}, layer(x)
+    layer.load_state_dict(state)
+    assert torch.equal(layer(x), y)
 
 
 @pytest.mark.parametrize("layout", QUANTIZED)

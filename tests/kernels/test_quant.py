@@ -48,8 +48,9 @@ def test_scale_shapes_follow_the_granularity():
     assert QuantFP8("tensor")(x[:0])[0].shape == (0, 3, 200)
 
 
-def test_a_static_scale_is_used_as_given_and_saturates():
-    values, scales = QuantFP8("tensor")(torch.tensor([1.0, -1e6]), torch.tensor(0.5))
+@pytest.mark.parametrize("scale", [torch.tensor(0.5), 0.5])
+def test_a_static_scale_is_used_as_given_and_saturates(scale):
+    values, scales = QuantFP8("tensor")(torch.tensor([1.0, -1e6]), scale)
     assert (values.float().tolist(), scales.tolist()) == ([2.0, -448.0], [0.5])
 
 
