@@ -1,8 +1,8 @@
 """The process that runs an embedded Ray, as the leader of a session of its own.
 
-It prints Ray's address. If its parent dies, which closes its standard input, it kills the whole
-session. Ray is not started in the service's own process
-because it forks, and a fork beside gRPC's threads can crash the child.
+It prints a JSON line with Ray's address, or with why Ray did not start. If its parent dies, which
+closes its standard input, it kills the whole session. Ray is not started in the service's own
+process because it forks, and a fork beside gRPC's threads can crash the child.
 """
 
 import json
@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 from contextlib import AbstractContextManager, suppress
+from typing import Any
 from unittest import mock
 
 import psutil
@@ -50,19 +51,26 @@ def _end_with_parent() -> None:
     os.killpg(0, signal.SIGKILL)
 
 
+def _start(options: dict[str, Any]) -> dict[str, str]:
+    try:
+        with without_api_server():
+            ray.init(
+                "local",
+                include_dashboard=False,
+                object_store_memory=OBJECT_STORE_BYTES,
+                logging_level=logging.ERROR,
+                log_to_driver=False,
+                _system_config=_NO_IDLE_WORKERS,
+                **options,
+            )
+    except Exception as error:
+        return {"error": str(error)}
+    return {"address": ray.get_runtime_context().gcs_address}
+
+
 if __name__ == "__main__":
     assert os.getsid(0) == os.getpid()
     waiting = threading.Thread(target=_end_with_parent, daemon=True)
     waiting.start()
-    with without_api_server():
-        ray.init(
-            "local",
-            include_dashboard=False,
-            object_store_memory=OBJECT_STORE_BYTES,
-            logging_level=logging.ERROR,
-            log_to_driver=False,
-            _system_config=_NO_IDLE_WORKERS,
-            **json.loads(sys.argv[1]),
-        )
-    print(ray.get_runtime_context().gcs_address, flush=True)
+    print(json.dumps(_start(json.loads(sys.argv[1]))), flush=True)
     waiting.join()

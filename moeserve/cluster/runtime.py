@@ -127,9 +127,13 @@ def embedded(node: Mapping[str, Any] | None = None, **driver: Any) -> Iterator[N
     ):
         try:
             assert process.stdout
-            if not (address := process.stdout.readline().strip()):
-                raise Unavailable("the embedded Ray did not start; its own message is above")
-            with _joined(address, **driver):
+            started = json.loads(process.stdout.readline() or '{"error": "its process ended"}')
+            if "error" in started:
+                raise Unavailable(
+                    f"the embedded Ray did not start: {started['error']}. It needs a folder with a "
+                    "short path (RAY_TMPDIR), and either a writable ~/.ray or RAY_AUTH_TOKEN"
+                )
+            with _joined(started["address"], **driver):
                 yield
         finally:
             head.kill_session(process.pid)

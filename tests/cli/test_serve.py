@@ -193,6 +193,21 @@ def test_the_manuals_secure_service_shows_its_tokens_in_no_log_status_or_command
     assert not any(secret in text for secret in secrets for text in seen)
 
 
+@pytest.mark.parametrize(
+    ("variable", "cause"), [("RAY_TMPDIR", "path length"), ("HOME", "Failed to create")]
+)
+def test_a_ray_that_cannot_start_gives_its_cause_in_one_line(model, tmp_path, variable, cause):
+    (tmp_path / "file").touch()
+    value = tmp_path / ("file" if variable == "HOME" else "long" * 20)
+    environment = {name: x for name, x in os.environ.items() if not name.startswith("RAY_")}
+    command = [*COMMAND, "serve", model.folder, "--port=0"]
+    done = subprocess.run(
+        command, env=environment | {variable: str(value)}, capture_output=True, text=True
+    )
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1 and cause in line and "RAY_TMPDIR" in line
+
+
 @pytest.mark.slow
 def test_even_a_killed_service_leaves_no_process(model):
     with serving(model, "--port=0") as process:
