@@ -246,6 +246,20 @@ def test_connecting_fails_with_the_cause(served, closed_port):
         Client(served.address, route="fast")
 
 
+def test_only_a_busy_client_looks_for_a_new_placement(model, monkeypatch):
+    monkeypatch.setattr("moeserve.client._REFRESH_SECONDS", 0)
+    with pool(model.folder, 2, copies=2) as started, Client(started.address) as client:
+        known, batch = client._path.routes, model.batch(1)
+        del started.endpoints[1]
+        started.publish()
+        for _ in range(60):
+            client.forward(0, *batch)
+        assert client._path.routes is known
+        for _ in range(4):
+            client.forward(0, *batch)
+        eventually(lambda: len(client._path.routes.targets) == 1)
+
+
 def test_an_idle_pool_and_client_never_wake(model, route):
     with pool(model.folder, 1) as started, Client(started.address, route) as client:
         assert_right(model, client)
