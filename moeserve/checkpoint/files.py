@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,14 @@ class ModelFiles:
         if path := self.find(name):
             return path
         raise self._missing(name)
+
+    def stamp(self, name: str) -> tuple[int, int] | None:
+        """What changes when a folder's file is written. A commit's files cannot change."""
+        with suppress(OSError):
+            if self.commit is None:
+                status = Path(self.model, name).stat()
+                return status.st_size, status.st_mtime_ns
+        return None
 
     def label(self, name: str) -> str:
         return str(Path(self.model, name)) if self.commit is None else f"{name} of {self.model}"

@@ -65,7 +65,7 @@ class TensorIndex:
         self.files = files
         self._lock = threading.Lock()
         self._parsing: dict[str, threading.Lock] = {}  # by file
-        self._parsed: set[str] = set()
+        self._stamps: dict[str, object] = {}  # of the parsed files, from before they were read
         self._kinds: list[_Kind] = []
         self._starts = array("q")
         # A tensor's row in those two, or its file's name until that header is parsed.
@@ -75,14 +75,14 @@ class TensorIndex:
             self._places = _read_weight_map(path)
             return
         try:
-            header = _read_header(files, SINGLE_FILE)
+            stamp, header = files.stamp(SINGLE_FILE), _read_header(files, SINGLE_FILE)
         except MissingFile:
             raise CheckpointError(
                 f"{files.model} has neither {SINGLE_FILE} nor {INDEX};"
                 " only safetensors weights are read"
             ) from None
         self._places = dict.fromkeys(header, SINGLE_FILE)
-        self._keep(SINGLE_FILE, header)
+        self._keep(SINGLE_FILE, stamp, header)
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
@@ -111,8 +111,15 @@ class TensorIndex:
     def parse(self, file: str) -> None:
         """Read a file's header, which proves that the file is whole."""
         with self._parsing.setdefault(file, threading.Lock()):
-            if file not in self._parsed:
-                self._keep(file, _read_header(self.files, file))
+            if file not in self._stamps:
+                self._keep(file, self.files.stamp(file), _read_header(self.files, file))
+
+    def check_unchanged(self, file: str) -> None:
+        """Shards read long after they start. A model saved over the old one must not mix in."""
+        if self.files.stamp(file) != self._stamps[file]:
+            raise CheckpointError(
+                f"{self.files.label(file)} has changed since the model was opened; start again"
+            )
 
     def _place(self, name: str) -> str | int:
         try:
@@ -120,7 +127,7 @@ class TensorIndex:
         except KeyError:
             raise CheckpointError(f"{self.files.model} lacks the tensor {name}") from None
 
-    def _keep(self, file: str, header: dict[str, tuple[_Kind, int]]) -> None:
+    def _keep(self, file: str, stamp: object, header: dict[str, tuple[_Kind, int]]) -> None:
         places, kinds = self._places, self._kinds
         with self._lock:
             for name, (kind, start) in header.items():
@@ -128,7 +135,7 @@ class TensorIndex:
                     kinds.append(kind)
                     self._starts.append(start)
                     places[name] = len(kinds) - 1
-        self._parsed.add(file)
+        self._stamps[file] = stamp
 
 
 def _read_weight_map(path: Path) -> dict[str, str]:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moeserve.checkpoint.files import ModelFiles
 from moeserve.checkpoint.index import TensorIndex
 from moeserve.checkpoint.naming import Names, expert_names, module_names
 from moeserve.checkpoint.projection import Projection, check_scales
@@ -41,7 +40,7 @@ def read_experts(
     target: Target,
 ) -> ExpertWeights:
     projections = gate, up, down = _locate(index, stored, layer, experts)
-    with sweep(index.files) as reads:
+    with sweep(index) as reads:
         # An expert's output is the sum over its slices, so only one of them may add the last.
         biases = (
             gate.add_bias(reads, rows),
@@ -51,7 +50,7 @@ def read_experts(
     gate_bias, up_bias, down_bias = (
         x if x is None else x.flatten(1).to(target.device, torch.float32) for x in biases
     )
-    matrices = _read_in_steps(index.files, projections, rows, target)
+    matrices = _read_in_steps(index, projections, rows, target)
     return ExpertWeights(matrices[0], matrices[1], matrices[2], gate_bias, up_bias, down_bias)
 
 
@@ -63,7 +62,7 @@ def read_linear(index: TensorIndex, module: str, format: Format, device: torch.d
         raise CheckpointError(f"{values.first.name} has shape {list(shape)}: it is not a matrix")
     rows, columns = shape[0], shape[1] * (2 if format is Format.MXFP4 else 1)
     projection = Projection(format, values, scales, None, (rows, columns), range(rows))
-    with sweep(index.files) as reads:
+    with sweep(index) as reads:
         window = projection.add(reads, range(rows), range(columns))
     return _as_stored(projection.matrix(window, device))[0]
 
@@ -71,7 +70,7 @@ def read_linear(index: TensorIndex, module: str, format: Format, device: torch.d
 def read_tensor(index: TensorIndex, name: str) -> Tensor:
     entry = index[name]
     count = math.prod(entry.shape)
-    with sweep(index.files) as reads:
+    with sweep(index) as reads:
         return reads.add(Stack([entry]), count, range(1), range(count)).view(entry.shape)
 
 
@@ -120,7 +119,7 @@ def _locate(
 
 
 def _read_in_steps(
-    files: ModelFiles, projections: Sequence[Projection], rows: range, target: Target
+    index: TensorIndex, projections: Sequence[Projection], rows: range, target: Target
 ) -> list[Matrix]:
     """A few experts at a time, to bound the memory on the way."""
     gate = projections[0]
@@ -132,10 +131,10 @@ def _read_in_steps(
     if on_host and as_stored and gate.values.first.dtype in _FINAL and not gate.transposed:
         step = count
     if step >= count:
-        return _read(files, projections, rows, target)
+        return _read(index, projections, rows, target)
     for start in range(0, count, step):
         some = slice(start, start + step)
-        parts = _read(files, [each.part(some) for each in projections], rows, target)
+        parts = _read(index, [each.part(some) for each in projections], rows, target)
         if start == 0:
             wholes = [_room_for(part, count) for part in parts]
         for whole, part in zip(wholes, parts, strict=True):
@@ -152,11 +151,11 @@ def _room_for(part: Matrix, count: int) -> Matrix:
 
 
 def _read(
-    files: ModelFiles, projections: Sequence[Projection], rows: range, target: Target
+    index: TensorIndex, projections: Sequence[Projection], rows: range, target: Target
 ) -> list[Matrix]:
     hidden = range(projections[0].shape[1])
     spans = list(zip(projections, [(rows, hidden), (rows, hidden), (hidden, rows)], strict=True))
-    with sweep(files) as reads:
+    with sweep(index) as reads:
         windows = [each.add(reads, *_needed(each, *span, target.format)) for each, span in spans]
     # Each window is let go once it is converted.
     return [

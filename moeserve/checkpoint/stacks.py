@@ -12,8 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moeserve.checkpoint.files import ModelFiles
-from moeserve.checkpoint.index import DTYPES, Entry
+from moeserve.checkpoint.index import DTYPES, Entry, TensorIndex
 from moeserve.errors import CheckpointError
 
 _SCRATCH_BYTES = 1 << 19  # small enough to stay in a core's cache between the read and the copy
@@ -89,10 +88,10 @@ class Sweep:
 
 
 @contextmanager
-def sweep(files: ModelFiles) -> Iterator[Sweep]:
+def sweep(index: TensorIndex) -> Iterator[Sweep]:
     yield (planned := Sweep())
     for name, pieces in groupby(sorted(planned.pieces, key=itemgetter(0, 1)), itemgetter(0)):
-        path = files.path(name)
+        path = index.files.path(name)
         try:
             with open(path, "rb", buffering=0) as stream:
                 for _, start, out, window in pieces:
@@ -102,6 +101,7 @@ def sweep(files: ModelFiles) -> Iterator[Sweep]:
                         _pick(stream.fileno(), start, out, *window)
         except OSError as error:
             raise CheckpointError(f"cannot read {path}: {error.strerror or error}") from error
+        index.check_unchanged(name)
     planned.pieces.clear()
 
 

@@ -53,6 +53,19 @@ def test_a_file_that_is_cut_after_its_header_was_read_is_named(tmp_path):
         checkpoint.read(1, [7])
 
 
+@pytest.mark.parametrize("files", [1, 3])
+def test_a_model_saved_over_the_one_that_was_opened_is_not_read(tmp_path, files):
+    checkpoint = Checkpoint.open(synthetic.write(tmp_path, files=files).folder)
+    assert checkpoint.fingerprint
+    synthetic.write(tmp_path, files=files, seed=1)
+    for read in (
+        lambda: checkpoint.read(1, [7]),
+        lambda: checkpoint.read_tensor(f"{MODULE}.weight"),
+    ):
+        with pytest.raises(CheckpointError, match="safetensors has changed since"):
+            read()
+
+
 @pytest.mark.parametrize("step", [load, fingerprint])
 @pytest.mark.parametrize("expert", [0, 5])
 @pytest.mark.parametrize("suffix", ["weight", "weight_scale_inv"])

@@ -17,7 +17,16 @@ from moeserve.cluster.service import Router, Service
 from moeserve.kernels.reference import relative_error
 from moeserve.spec.settings import Settings
 from moeserve.wire.credentials import Credentials
-from tests.services import GatedCheckpoint, cases_for, running, traffic, wait_for, wait_until_well
+from tests import synthetic
+from tests.services import (
+    GatedCheckpoint,
+    cases_for,
+    check_answers,
+    running,
+    traffic,
+    wait_for,
+    wait_until_well,
+)
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -98,6 +107,15 @@ def test_a_dead_controller_is_replaced_even_if_silence_never_counts(traffic_mode
     with moeserve.serve(traffic_model, device="cpu", port=0, frozen_after="inf") as service:
         os.kill(controller := service.status()["controller"]["pid"], signal.SIGKILL)
         wait_until_well(service, without=controller)
+
+
+def test_a_model_saved_over_the_served_one_fails_a_move_and_changes_no_answer(tmp_path):
+    model = synthetic.write(tmp_path)
+    with moeserve.serve(tmp_path, shards=2, device="cpu", port=0) as service:
+        synthetic.write(tmp_path, seed=1)
+        with AdminClient(service.address) as admin, pytest.raises(moeserve.Error, match="changed"):
+            admin.scale(1)
+        check_answers(service.address, model)
 
 
 def heat(client, service, case):
