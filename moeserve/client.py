@@ -153,6 +153,8 @@ class Client:
 
     def close(self) -> None:
         """Calls that are still running end in an error."""
+        if self._routers.inherited:
+            return
         self._closed = True
         self._stale.set()
         self._submitted.shutdown(wait=False, cancel_futures=True)
@@ -166,6 +168,7 @@ class Client:
         self.close()
 
     def _call(self, timeout: float | None, spin: bool = False) -> Call:
+        self._routers.check_process()
         if self._closed:
             raise InvalidRequest("the client is closed")
         seconds = self.timeout if timeout is None else timeout

@@ -1,9 +1,14 @@
 """What a frontend sees, on both routes."""
 
 import logging
+import math
 import socket
+import subprocess
+import sys
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
 
 import pytest
 import torch
@@ -13,6 +18,8 @@ import moeserve
 from moeserve import Client, DeadlineExceeded, InvalidRequest, Unavailable
 from moeserve.errors import WrongModel
 from moeserve.kernels.reference import relative_error
+from moeserve.router.batch import check
+from moeserve.router.call import Call, Chunker
 from tests import pools, synthetic
 from tests.pools import Gate, assert_right, eventually, pool
 
@@ -92,6 +99,59 @@ def test_an_interrupted_call_leaves_no_answer_behind_for_the_next(model, served,
             patch.setattr("moeserve.router.lane.Lane._collect", interrupt)
             client.forward(1, *model.batch())
         assert_right(model, client, layer=0)
+
+
+def test_an_interrupted_large_call_stops_writing_to_out(model, served, monkeypatch):
+    chunks = []
+
+    def interrupted_once(running):
+        if not chunks:
+            chunks.extend(running)
+            raise KeyboardInterrupt
+        return wait(running)
+
+    def one_chunk(chunk, call):
+        both.wait(30)
+        while threading.current_thread() is not caller and call.wanted():
+            time.sleep(0.01)
+
+    caller, both = threading.current_thread(), threading.Barrier(2)
+    monkeypatch.setattr("moeserve.router.call.wait", interrupted_once)
+    batch = check(served.source.spec, 0, *model.batch(), None)
+    with closing(Chunker()) as chunker, pytest.raises(KeyboardInterrupt):
+        chunker.run(batch, 8, Call(math.inf), one_chunk)
+    assert [chunk.done() for chunk in chunks] == [True]
+
+
+_FORKING = """
+import os, sys, torch, moeserve
+
+batch = torch.ones(1, 256), torch.tensor([[3]]), torch.ones(1, 1)
+for route in ("direct", "router"):
+    with moeserve.Client(sys.argv[1], route) as client:
+        before = client.forward(0, *batch)
+        if not os.fork():
+            try:
+                with client:
+                    client.forward(0, *batch)
+            except moeserve.InvalidRequest as error:
+                print(error, flush=True)
+            finally:
+                os._exit(0)
+        os.wait()
+        assert torch.equal(client.forward(0, *batch), before)
+"""
+
+
+def test_a_forked_child_is_refused_the_parents_connections(served):
+    printed = subprocess.check_output([sys.executable, "-c", _FORKING, served.address], text=True)
+    assert printed.count("before a fork") == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_call_cannot_be_traced_into_a_constant(model, client):
+    with pytest.raises(InvalidRequest, match="use torch"):
+        torch.jit.trace(lambda *batch: client.forward(0, *batch), tuple(model.batch()))
 
 
 def test_a_result_lands_in_out_and_earlier_results_stay_intact(model, client):

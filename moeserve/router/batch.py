@@ -59,6 +59,8 @@ def check(
     spec: ModelSpec, layer: int, hidden: Tensor, ids: Tensor, weights: Tensor, out: Tensor | None
 ) -> Batch:
     """Everything that can be wrong with a call is found here, before any byte is sent."""
+    if torch.jit.is_tracing():
+        raise InvalidRequest("torch.jit.trace cannot record a call to the pool; use torch.compile")
     if type(layer) is not int and not isinstance(layer, np.integer):
         raise InvalidRequest(f"layer is {layer!r}; it must be an integer")
     if layer not in spec.layers:

@@ -66,7 +66,12 @@ class Chunker:
         except RuntimeError:
             raise Cancelled("the call was cancelled by closing") from None
         work()  # the caller takes part, so a call moves on even when every helper is busy
-        wait([helper for helper in helpers if not helper.cancel()])
+        running = [helper for helper in helpers if not helper.cancel()]
+        try:
+            wait(running)
+        except BaseException as interrupt:  # once this returns, nothing may write to the result
+            errors.insert(0, interrupt)
+            wait(running)
         if errors:
             raise errors[0]
 

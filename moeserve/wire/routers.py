@@ -1,5 +1,6 @@
 """Routers as a client sees them: several gRPC addresses, of which one is in use."""
 
+import os
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
@@ -26,9 +27,22 @@ class Routers:
         self.channels = [open_channel(address, credentials) for address in self.addresses]
         self.metadata = bearer(token)
         self._current = 0
+        self._pid = os.getpid()
+
+    @property
+    def inherited(self) -> bool:
+        """Through a fork. Parent and child would then take each other's answers."""
+        return os.getpid() != self._pid
+
+    def check_process(self) -> None:
+        if self.inherited:
+            raise InvalidRequest(
+                "the client was made before a fork, so it is the parent's; make one in each process"
+            )
 
     def on_any(self, attempt: Callable[[int], T]) -> T:
         """`attempt(index)` on the router in use, then on the others while they are unavailable."""
+        self.check_process()
         errors, first = [], self._current
         for step in range(len(self.addresses)):
             index = (first + step) % len(self.addresses)
@@ -59,5 +73,5 @@ class Routers:
         return self.on_any(attempt)
 
     def close(self) -> None:
-        for channel in self.channels:
+        for channel in () if self.inherited else self.channels:
             channel.close()
