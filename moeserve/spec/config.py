@@ -13,6 +13,7 @@ from moeserve.spec.model import Activation, ModelSpec
 from moeserve.spec.scheme import Scheme
 
 MAX_LAYERS = 4096
+MAX_EXPERTS = 32767  # in a layer; an id travels in 16 bits
 
 _EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 _ACTIVATIONS = {"silu": Activation(), "swish": Activation(), "swigluoai": SWIGLU_OAI}
@@ -37,7 +38,7 @@ def describe(config: Config) -> ModelSpec:
     if text.get("expert_dtype") not in (None, "fp8"):
         raise CheckpointError(f"experts with expert_dtype {text['expert_dtype']!r} are not served")
 
-    experts, top_k = size(text, *_EXPERT_KEYS), size(text, "num_experts_per_tok")
+    experts, top_k = size(text, *_EXPERT_KEYS, most=MAX_EXPERTS), size(text, "num_experts_per_tok")
     if top_k > experts:
         raise wrong("num_experts_per_tok", top_k, f"at most the {experts} experts")
     quantization = quantization_of(config)

@@ -91,6 +91,7 @@ def test_settings_that_change_the_arithmetic_are_applied(keys, activation):
         ({"hidden_size": None}, "no hidden_size"),
         ({"hidden_size": -1}, "at least 1"),
         ({"hidden_size": 1e300}, "at most"),
+        ({"num_experts": 1 << 15}, "at most 32767"),
         ({"num_hidden_layers": 10**9}, "at most 4096"),
         ({"swiglu_limit": math.nan}, "swiglu_limit is NaN"),
         ({"swiglu_alpha": math.inf}, "swiglu_alpha is Infinity"),
