@@ -1,3 +1,6 @@
+import copy
+import gc
+
 import pytest
 import torch
 import transformers
@@ -99,6 +102,27 @@ def test_generate_and_pipelines_work_on_the_model(qwen, route):
     ids = torch.tensor([answer["generated_token_ids"]])
     assert ids.shape == (1, 9)
     assert logits_of(model, ids)[0, 4:-1].argmax(-1).tolist() == ids[0, 5:].tolist()
+
+
+def test_parts_and_copies_keep_the_client_until_the_last_has_gone(qwen, monkeypatch):
+    closed, close = [], moeserve.Client.close
+    monkeypatch.setattr(moeserve.Client, "close", lambda client: closed.append(close(client)))
+    gc.collect()
+    closed.clear()
+    base = load_model(*qwen).model
+    expected, twin = base(prompts()).last_hidden_state, copy.deepcopy(base)
+    del base
+    gc.collect()
+    assert torch.equal(twin(prompts()).last_hidden_state, expected)
+    del twin
+    gc.collect()
+    assert len(closed) == 1
+
+
+def test_a_model_without_its_experts_is_not_saved(qwen, tmp_path):
+    with pytest.raises(moeserve.InvalidRequest, match="would leave them out"):
+        load_model(*qwen).save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 def test_loading_leaves_transformers_as_it_was(qwen):

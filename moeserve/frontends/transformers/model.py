@@ -11,7 +11,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from moeserve.checkpoint.files import read_json
 from moeserve.checkpoint.source import Checkpoint
-from moeserve.errors import CheckpointError
+from moeserve.errors import CheckpointError, InvalidRequest
 from moeserve.frontends.target import TIMEOUT, Target
 from moeserve.frontends.transformers.cores import cpu_shards_here, yielding_cores
 from moeserve.frontends.transformers.experts import Forward, replace_experts
@@ -40,12 +40,22 @@ def load_model(
     client = Target(address, checkpoint.fingerprint, route, timeout).connect(token)
     try:
         call = yielding_cores(client.forward, client.spec, cpu_shards_here(address, token))
-        built = build_model(checkpoint, call, dtype=dtype, **options).to(device)
+
+        def experts(layer: int, *batch: torch.Tensor) -> torch.Tensor:
+            """Every part and copy of the model shares this, and the client lives as long."""
+            return call(layer, *batch)
+
+        built = build_model(checkpoint, experts, dtype=dtype, **options).to(device)
     except BaseException:
         client.close()
         raise
-    weakref.finalize(built, client.close)
+    weakref.finalize(experts, client.close)
+    built.save_pretrained = _refuse_saving
     return built
+
+
+def _refuse_saving(*args: Any, **named: Any) -> None:
+    raise InvalidRequest("the model's experts are in the pool, so saving it would leave them out")
 
 
 def build_model(
