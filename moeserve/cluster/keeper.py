@@ -81,7 +81,7 @@ class Keeper:
         while not self._closed.is_set() and not self._failure:
             try:
                 if self._controller is None:
-                    if not own_node()["Alive"]:
+                    if not ray.is_initialized() or not own_node()["Alive"]:
                         self._failure = Unavailable(_STRANDED)
                         return
                     self._controller, patience = self._start_controller(), _START_S

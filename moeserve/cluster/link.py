@@ -24,7 +24,7 @@ _RETRY_S = 0.2
 def call(actor: Any, method: str, *args: Any, timeout: float | None = ANSWER_S) -> Any:
     """Raises the actor's own `Error` as it is, and `Unavailable` if there is no answer."""
     if actor is None:
-        raise Unavailable("the pool's controller is not running yet")
+        raise Unavailable("the pool's controller is not running")
     try:
         return ray.get(getattr(actor, method).remote(*args), timeout=timeout)
     except RayError as error:
@@ -69,6 +69,7 @@ class Link:
         self._closed.set()
         if self._thread:
             self._thread.join(WATCH_S + ANSWER_S)
+        self._controller = None  # a call after Ray's end would start another
 
     def _follow(self, namespace: str, update: Callable[[Topology], None]) -> None:
         version = None

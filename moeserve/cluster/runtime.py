@@ -16,7 +16,7 @@ from typing import Any
 from unittest import mock
 
 import ray
-from ray._private import ray_constants
+from ray._private import auto_init_hook, ray_constants
 from ray.exceptions import RayError
 
 from moeserve.cluster import head
@@ -56,6 +56,11 @@ def connected(address: str | None) -> Iterator[None]:
         elif address not in (None, "auto", _Session.address, ray.get_runtime_context().gcs_address):
             raise InvalidRequest(
                 f"--ray-address is {address}, but this process is connected to another Ray cluster"
+            )
+        if not _Session.users:
+            # After a `ray.shutdown`, our threads' next call would start a Ray on every interface.
+            _Session.cleanup.enter_context(
+                mock.patch.object(auto_init_hook, "enable_auto_connect", False)
             )
         _Session.users += 1
     try:

@@ -1,5 +1,7 @@
 """A whole service in one call: Ray, the shards, and a gRPC router in this process."""
 
+import os
+import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -74,7 +76,7 @@ class Router:
 
 
 class Service:
-    """A running service. Closing it ends all that it started."""
+    """A running service. Closing it, or the end of the program, ends all that it started."""
 
     def __init__(
         self,
@@ -102,6 +104,7 @@ class Service:
             self._router.follow(keeper.namespace())
             self._wait_until_ready(keeper, progress)
             self._cleanup = cleanup.pop_all()
+        _open[self] = os.getpid()
 
     def status(self) -> dict[str, Any]:
         return self._router.link.status() | {"ready": self._router.service.ready}
@@ -111,7 +114,9 @@ class Service:
         self._keeper.wait()
 
     def close(self) -> None:
-        self._cleanup.close()
+        if _open.get(self) == os.getpid():  # a forked child leaves its parent's alone
+            self._cleanup.close()
+            _open.pop(self, None)
 
     def __enter__(self) -> Self:
         return self
@@ -129,6 +134,19 @@ class Service:
             if status["error"] and (problem := keeper.problem()):
                 raise problem
             time.sleep(0.1)
+
+
+# Dropped, a service would be ended by the garbage collector, in part and at any time.
+_open: dict[Service, int] = {}  # with the process that started it
+
+
+def _close_all() -> None:
+    for service in list(_open):
+        service.close()
+
+
+# `atexit` comes too late: before it, Python waits for the threads that hold gRPC's open streams.
+threading._register_atexit(_close_all)  # type: ignore[attr-defined]
 
 
 def _check_this_machine(settings: Settings, checkpoint: Checkpoint) -> None:

@@ -208,6 +208,36 @@ def test_a_ray_that_cannot_start_gives_its_cause_in_one_line(model, tmp_path, va
     assert done.returncode == 1 and cause in line and "RAY_TMPDIR" in line
 
 
+_CARELESS = """
+import gc, multiprocessing, torch, moeserve
+
+address = moeserve.serve(".", device="cpu", port=0).address
+gc.collect()
+child = multiprocessing.get_context("fork").Process()
+child.start()
+child.join()
+client = moeserve.Client(address, "router")
+client.forward(0, torch.ones(1, 256), torch.tensor([[3]]), torch.ones(1, 1))
+"""
+_LATE = """
+import os, moeserve, ray
+from ray._private import auto_init_hook
+
+with moeserve.serve(".", device="cpu", port=0) as service:
+    assert not auto_init_hook.enable_auto_connect
+assert auto_init_hook.enable_auto_connect
+ray.init = lambda: os._exit(1)  # what Ray would call to start another
+assert not service.status()["ready"]
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("program", [_CARELESS, _LATE], ids=["never closed", "used once closed"])
+def test_a_program_ends_with_its_service_and_starts_no_other_ray(model, program):
+    subprocess.run([sys.executable, "-c", program], cwd=model.folder, check=True, timeout=120)
+    assert started_by(model) == []
+
+
 @pytest.mark.slow
 def test_even_a_killed_service_leaves_no_process(model):
     with serving(model, "--port=0") as process:
