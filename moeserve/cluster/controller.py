@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
+import ray
 from ray.actor import exit_actor
 from ray.exceptions import RayError
 
@@ -15,6 +16,7 @@ from moeserve.cluster.fleet import Fleet
 from moeserve.cluster.job import Job, View, as_error
 from moeserve.cluster.member import Member
 from moeserve.errors import Error, InvalidRequest, Unavailable
+from moeserve.spec.capacity import check_processes
 from moeserve.spec.settings import check_shard_count
 
 logger = logging.getLogger(__name__)
@@ -73,6 +75,9 @@ class Controller:
         fleet, settings = self._fleet, self._fleet.job.settings
         check_shard_count(shards, settings.tp, settings.copies)
         await self._check_started()
+        if settings.device == "cpu" and not settings.shard_resource and shards > len(fleet.members):
+            cluster = await asyncio.to_thread(ray.cluster_resources)
+            check_processes(shards, cluster["memory"], "the Ray cluster's memory")
         async with self._changing(f"scaling to {shards} shards"):
             moved = await fleet.resize(shards) if shards != len(fleet.members) else 0
             await self._meet_settings()

@@ -16,7 +16,7 @@ import torch
 from moeserve.checkpoint.source import Checkpoint
 from moeserve.errors import Error, InvalidRequest
 from moeserve.router.service import RouterService
-from moeserve.spec.capacity import check_total
+from moeserve.spec.capacity import check_processes, check_total
 from moeserve.spec.settings import Settings, ports_from
 from moeserve.wire.credentials import Credentials
 
@@ -161,4 +161,5 @@ def _check_this_machine(settings: Settings, checkpoint: Checkpoint) -> None:
         check_total(checkpoint.spec, replace(settings, device="cuda"), memory, "GPU memory here")
     else:
         memory = psutil.virtual_memory().available
+        check_processes(settings.shards, memory, "free memory here")
         check_total(checkpoint.spec, replace(settings, device="cpu"), memory, "free memory here")

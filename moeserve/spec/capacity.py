@@ -15,6 +15,7 @@ from moeserve.spec.scheme import Layout
 from moeserve.spec.settings import Settings
 from moeserve.spec.text import runs, size
 
+_PROCESS_BYTES = 320 << 20  # of host memory, for a shard that holds nothing yet
 _UNASKED = 0.8  # of a shard's share of a device, the most that slots nobody asked for may fill
 
 
@@ -79,6 +80,15 @@ def check_total(spec: ModelSpec, settings: Settings, available: int, where: str)
             f"the model is too big for this machine: "
             f"the experts need {size(needed)} with --copies {settings.copies}, and {where} "
             f"is {size(available)}; use --ray-address with a larger cluster"
+        )
+
+
+def check_processes(shards: int, available: float, where: str) -> None:
+    """Ray would start CPU shards until a mistyped count had taken all of a machine's memory."""
+    if (needed := shards * _PROCESS_BYTES) > available:
+        raise InvalidRequest(
+            f"--shards {shards} needs {size(needed)} for the processes alone, "
+            f"and {where} is {size(int(available))}; use fewer"
         )
 
 

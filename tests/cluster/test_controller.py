@@ -118,6 +118,15 @@ def test_a_model_saved_over_the_served_one_fails_a_move_and_changes_no_answer(tm
         check_answers(service.address, model)
 
 
+def test_more_processes_than_memory_holds_are_refused_before_any_starts(service, admin):
+    if ray.cluster_resources()["memory"] > 300 << 30:
+        pytest.skip("this machine could hold the most shards that a pool may have")
+    before = pids(service)
+    with pytest.raises(moeserve.InvalidRequest, match=r"320\.0 GiB for the processes alone"):
+        admin.scale(1024)
+    assert pids(service) == before
+
+
 def heat(client, service, case):
     """In each layer, load two experts that only one shard holds, until the controller knows."""
 
