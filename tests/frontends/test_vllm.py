@@ -163,6 +163,15 @@ def test_overload_slows_generation_and_does_not_end_it(engine, qwen):
         assert answers.result() == engine.generate(count=8)
 
 
+def test_reloading_weights_is_refused_before_any_changes(engine, qwen, tmp_path):
+    other = miniatures.write(tmp_path / "other", "qwen3_moe", seed=1)
+    with exact_pool(qwen) as service:
+        engine.load(qwen, at(service))
+        with pytest.raises(EngineError, match="reload_weights cannot reach"):
+            engine.call("reload", weights_path=str(other))
+        assert error_against(plain(qwen), engine.generate()) < SAME
+
+
 def test_start_up_stops_at_a_wrong_model_token_or_address(engine, qwen, tmp_path):
     other = miniatures.write(tmp_path / "other", "qwen3_moe", seed=1)
     with pool(qwen, credentials=Credentials(token="right")) as service:

@@ -59,6 +59,9 @@ class Driver:
             for output in (each.outputs[0] for each in outputs)
         ]
 
+    def reload(self, **options):
+        self.llm.collective_rpc("reload_weights", kwargs=options)
+
     def parameters(self):
         def sizes(model):
             return {name: weight.numel() for name, weight in model.named_parameters()}

@@ -8,8 +8,15 @@ from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExpertsOrder
+from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 
+from moeserve.errors import InvalidRequest
 from moeserve.frontends.exchange import Exchange
+
+
+class _NoReload(torch.nn.Module, WeightReloadValidator):
+    def validate_weight_reload(self) -> None:
+        raise InvalidRequest("reload_weights cannot reach the pool's experts; restart vLLM instead")
 
 
 class PoolMethod(FusedMoEMethodBase):
@@ -28,8 +35,8 @@ class PoolMethod(FusedMoEMethodBase):
         self.mine = slice(group.rank_in_group, None, group.world_size)
 
     def create_weights(self, layer: Any, *args: Any, **named: Any) -> None:
-        """Some models look these two up."""
-        for name in ("w13_weight", "w2_weight"):
+        layer.add_module("no_reload", _NoReload())
+        for name in ("w13_weight", "w2_weight"):  # some models look these two up
             layer.register_parameter(name, torch.nn.Parameter(torch.empty(0), requires_grad=False))
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
