@@ -89,10 +89,10 @@ class QuantFP8(torch.nn.Module):
             )
         if scale is None:
             return None
-        scale = torch.as_tensor(scale)
+        scale = torch.as_tensor(scale, dtype=torch.float32)
         if self.granularity != "tensor" or self.power_of_two or scale.numel() != 1:
             raise InvalidRequest(
                 "a static scale is one value, used as given: "
                 "it needs granularity='tensor' and power_of_two=False"
             )
-        return scale.to(x.device, torch.float32).reshape(1)
+        return scale.to(x.device).reshape(1)
