@@ -7,7 +7,11 @@ VENV := .venv/.installed
 # Each tests/tools/NAME.sh fills .tools/NAME with something that the slow tests run.
 TOOLS := $(patsubst tests/tools/%.sh,.tools/%/.installed,$(wildcard tests/tools/*.sh))
 
-.PHONY: demo test test-slow lint install tools
+# Slow tests that keep about one core busy run in two lanes. The rest start clusters, and run alone.
+LANE_1 := tests/frontends
+LANE_2 := tests/checkpoint tests/kernels tests/router tests/wire tests/test_package.py
+
+.PHONY: demo test test-slow lane-1 lane-2 lint install tools
 
 demo: export PROMPT := $(PROMPT)
 demo: $(VENV)
@@ -17,7 +21,11 @@ test: $(VENV)
 	$(BIN)/pytest -m "not slow"
 
 test-slow: $(VENV) $(TOOLS)
-	$(BIN)/pytest -m slow
+	$(MAKE) --jobs=2 --output-sync lane-1 lane-2
+	$(BIN)/pytest -m slow $(addprefix --ignore=,$(LANE_1) $(LANE_2))
+
+lane-1 lane-2: lane-%:
+	$(BIN)/pytest -m slow $(LANE_$*)
 
 lint: $(VENV)
 	$(BIN)/ruff check .
