@@ -1,8 +1,8 @@
 """Times the program that a shard runs for one layer, beside its floor and vLLM's layer."""
 
 import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from moeserve.bench.peer import vllm_layer
 from moeserve.bench.shapes import parse_shape, random_batch, random_weights
-from moeserve.bench.timer import median_us
+from moeserve.bench.timer import REST_SECONDS, median_us
 from moeserve.kernels.reference import exact_experts, relative_error
 from moeserve.kernels.weights import ExpertWeights
 from moeserve.shard.store import open_store
@@ -21,8 +21,7 @@ from moeserve.spec.scheme import Layout, Scheme
 
 CHECKED_TOKENS = 64
 CHUNK_TOKENS = 8192  # more than a shard's pass, to time the kernels beside vLLM's on a whole batch
-LARGE = 512  # more tokens than this take fewer routings, and enough power to slow a GPU's clock
-REST_SECONDS = 0.25
+LARGE = 512  # more tokens than this take fewer routings, and a rest before each turn
 
 Forward = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -59,13 +58,15 @@ class Case:
         self.bytes = touched * size * weights.down.values.itemsize + 4 * tokens * spec.hidden
         self.operations = 2 * statistics.mean(map(len, pairs)) * size
 
-    def measure(self, forward: Forward) -> dict[str, float]:
-        y = torch.cat([forward(*batch)[-CHECKED_TOKENS:].clone() for batch in self._checked])
-        error = relative_error(y, self._reference)
-        if self.tokens > LARGE:
-            time.sleep(REST_SECONDS)
-        calls = [partial(forward, *batch) for batch in self.batches]
-        return {"us": median_us(calls, self.device), "error": error}
+    def measure(self, layers: Sequence[Forward]) -> list[dict[str, float]]:
+        errors = [self._error(layer) for layer in layers]
+        calls = [[partial(layer, *batch) for batch in self.batches] for layer in layers]
+        times = median_us(calls, self.device, REST_SECONDS if self.tokens > LARGE else 0)
+        return [{"us": us, "error": error} for us, error in zip(times, errors, strict=True)]
+
+    def _error(self, layer: Forward) -> float:
+        y = torch.cat([layer(*batch)[-CHECKED_TOKENS:].clone() for batch in self._checked])
+        return relative_error(y, self._reference)
 
 
 def run(
@@ -86,12 +87,6 @@ def run(
         if scheme.ue8m0 and scheme.layout is Layout.BLOCK and matrix.scales is not None:
             matrix.scales.log2_().round_().exp2_()
     cases = [Case(spec, weights, tokens, skew) for tokens in sorted(set(counts))]
-    peers: dict[int, dict[str, dict[str, float]]] = {case.tokens: {} for case in cases}
-    for backend in backends:
-        with vllm_layer(spec, weights, backend) as peer:
-            for case in reversed(cases):
-                peers[case.tokens][backend] = case.measure(peer)
-
     store = open_store(spec, spec.intermediate, {scheme.layout: held}, device, CHUNK_TOKENS)
     store.put(0, range(held), weights)
     program, layer = store.program(0), torch.zeros(1, dtype=torch.int32, device=device)
@@ -101,8 +96,11 @@ def run(
         program(layer, hidden, ids, routing, out)
         return out
 
-    for case in cases:
-        result = case.measure(forward)
+    with ExitStack() as stack:
+        peers = [stack.enter_context(vllm_layer(spec, weights, name)) for name in backends]
+        results = [case.measure([forward, *peers]) for case in cases]
+
+    for case, (result, *others) in zip(cases, results, strict=True):
         row = {"shape": shape, "format": scheme.format, "tokens": case.tokens, **result}
         row["tflops"] = case.operations / result["us"] / 1e6
         row["gb_per_s"] = case.bytes / result["us"] / 1e3
@@ -113,7 +111,7 @@ def run(
             floor = ceilings.floor_us(case.bytes, case.operations, scheme.fp8_activations)
             row |= {"floor_us": floor, "over_floor": result["us"] / floor}
         if backends:
-            backend, best = min(peers[case.tokens].items(), key=lambda item: item[1]["us"])
+            backend, best = min(zip(backends, others, strict=True), key=lambda pair: pair[1]["us"])
             row |= {"peer": backend, "peer_us": best["us"], "peer_error": best["error"]}
             row["speedup"] = best["us"] / result["us"]
         yield row

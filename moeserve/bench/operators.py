@@ -35,7 +35,7 @@ def time_quantizing(tokens: int, hidden: int, device: torch.device) -> Iterator[
         ("group-128", QuantFP8("group"), None, 3 + 4 / 128),
         ("group-32-pow2", QuantFP8("group", 32, power_of_two=True), None, 3 + 4 / 32),
     ):
-        us = median_us([partial(op, x, scale) for x in inputs], device)
+        (us,) = median_us([[partial(op, x, scale) for x in inputs]], device)
         share = moved * count / us / measure_ceilings(device).read
         yield {"op": name, "tokens": tokens, "inputs": hidden, "us": us, "of_read_rate": share}
 
@@ -56,7 +56,8 @@ def time_linear(
     for tokens in counts:
         x = torch.randn(tokens, inputs, device=device).bfloat16()
         used = 2 if tokens > 2048 else None
-        us = median_us([partial(layer, x) for layer in layers[:used]], device)
-        peer = median_us([partial(_cublas, matrix, x) for matrix in matrices[:used]], device)
+        ours = [partial(layer, x) for layer in layers[:used]]
+        theirs = [partial(_cublas, matrix, x) for matrix in matrices[:used]]
+        us, peer = median_us([ours, theirs], device)
         sizes = {"tokens": tokens, "outputs": outputs, "inputs": inputs}
         yield {"op": "linear", **sizes, "us": us, "scaled_mm_us": peer, "ratio": us / peer}

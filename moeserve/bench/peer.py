@@ -40,8 +40,8 @@ def _fill(layer: torch.nn.Module, weights: ExpertWeights) -> None:
 def vllm_layer(
     spec: ModelSpec, weights: ExpertWeights, backend: str
 ) -> Iterator[Callable[[Tensor, Tensor, Tensor], Tensor]]:
-    """A function of hidden states, ids and weights. Call it with the largest batch first: a larger
-    one would move the workspace that earlier CUDA graphs use."""
+    """A function of hidden states, ids and weights. All such layers share a workspace, which moves
+    as it grows: call each on a batch before capturing any of them in a CUDA graph."""
     from vllm.config import VllmConfig, set_current_vllm_config
     from vllm.forward_context import set_forward_context
     from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory

@@ -1,5 +1,6 @@
 """The whole path with CUDA graphs. The CPU twins of most of these are in tests/test_client.py."""
 
+import math
 import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -74,7 +75,8 @@ def test_merged_callers_get_their_own_rows_beside_a_nan(model, client):
 
 def test_a_prefill_beside_decoding_is_right_in_halves(model, served, client):
     shard = served.shards[0]
-    shard._server.scheduler._bulk_pass = 1e6
+    scheduler = shard._server.scheduler
+    scheduler._bulk_pass, scheduler._crowded_at = 1e6, math.inf
 
     def halved():
         stats = shard.stats()

@@ -76,8 +76,13 @@ def latency(bench: Bench, sizes: list[int]) -> Iterator[Row]:
                 }
                 row |= _spread(samples)
                 if transport == "grpc":  # the router reaches a shard on its machine this way too
-                    row["echo_us"] = caller.run(floors.grpc_echo_us, grpc_port, size, seconds / 2)
-                    row["extra_over_echo"] = (row["us"] - rows["shared"]["us"]) / row["echo_us"]
+                    direct = rows["shared"]["us"]
+                    echo_us, held_us = (
+                        caller.run(floors.grpc_echo_us, port, size, seconds / 2)
+                        for port in (grpc_port, echo.run(floors.serve_grpc_echo, direct))
+                    )
+                    row |= {"echo_us": echo_us, "extra_over_echo": (row["us"] - direct) / echo_us}
+                    row |= {"held_echo_us": held_us, "held_over_echo": (held_us - direct) / echo_us}
                 else:
                     row["bare_us"] = bare
                     if bench.kernels:

@@ -65,9 +65,15 @@ def socket_echo_us(port: int, size: int, seconds: float) -> float:
         return statistics.median(sample_us(exchange, seconds))
 
 
-def serve_grpc_echo() -> int:
+def serve_grpc_echo(hold_us: float = 0.0) -> int:
+    """Holding each message for a shard's time makes it a router that costs nothing."""
+
     def echo(messages: Iterator[bytes], context: object) -> Iterator[bytes]:
-        yield from messages
+        for message in messages:
+            due = perf_counter() + hold_us / 1e6
+            while perf_counter() < due:
+                pass
+            yield message
 
     methods = {"Echo": grpc.stream_stream_rpc_method_handler(echo)}
     handlers = [grpc.method_handlers_generic_handler("Bare", methods)]
