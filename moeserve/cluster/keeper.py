@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from moeserve.cluster.controller import Controller
 from moeserve.cluster.job import CONTROLLER, Job, as_error
 from moeserve.cluster.link import ANSWER_S, call
-from moeserve.cluster.runtime import in_touch, own_node
+from moeserve.cluster.runtime import embedded_is_dead, in_touch, own_node
 from moeserve.errors import Error, Unavailable
 
 logger = logging.getLogger(__name__)
@@ -64,15 +64,18 @@ class Keeper:
 
     def wait(self) -> None:
         while not self._closed.wait(_BEAT_S):  # an endless wait would miss signals on other threads
+            if embedded_is_dead():
+                self._failure = Unavailable("the embedded Ray was killed; start the service again")
             if self._failure:
                 raise self._failure
 
     def close(self) -> None:
         """End the shards now, unless another keeper has them too."""
         self._closed.set()
-        self._thread.join(ANSWER_S)
-        with suppress(Unavailable):
-            call(self._controller, "release", self._id, timeout=_RELEASE_S)
+        if not embedded_is_dead():
+            self._thread.join(ANSWER_S)
+            with suppress(Unavailable):
+                call(self._controller, "release", self._id, timeout=_RELEASE_S)
         self._controller = None  # Ray ends an actor when its owner's last handle goes
 
     def _keep(self) -> None:

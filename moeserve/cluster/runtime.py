@@ -15,6 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
 
+import psutil
 import ray
 from ray._private import auto_init_hook, ray_constants
 from ray.exceptions import RayError
@@ -42,6 +43,7 @@ class _Session:
     users = 0
     address: str | None = None
     cleanup = ExitStack()
+    head: psutil.Process | None = None  # of the embedded Ray
 
 
 @contextmanager
@@ -75,6 +77,13 @@ def connected(address: str | None) -> Iterator[None]:
 
 def will_embed(address: str | None) -> bool:
     return _Session.address == "embedded" if ray.is_initialized() else address is None
+
+
+def embedded_is_dead() -> bool:
+    """The rest of that Ray dies with its first process, and calls to it block from then on."""
+    with suppress(psutil.NoSuchProcess):  # it has just been closed
+        return (process := _Session.head) is not None and process.status() == psutil.STATUS_ZOMBIE
+    return False
 
 
 def actor_names(namespace: str) -> set[str]:
@@ -132,6 +141,7 @@ def embedded(node: Mapping[str, Any] | None = None, **driver: Any) -> Iterator[N
     ):
         try:
             assert process.stdout
+            _Session.head = psutil.Process(process.pid)
             started = json.loads(process.stdout.readline() or '{"error": "its process ended"}')
             if "error" in started:
                 raise Unavailable(
@@ -141,6 +151,7 @@ def embedded(node: Mapping[str, Any] | None = None, **driver: Any) -> Iterator[N
             with _joined(started["address"], **driver):
                 yield
         finally:
+            _Session.head = None
             head.kill_session(process.pid)
 
 

@@ -90,7 +90,7 @@ class Service:
             self._router = Router(settings, credentials)
             unstarted.callback(self._router.stop)
             self.address: str = self._router.service.address
-            if will_embed(settings.ray_address):
+            if embeds := will_embed(settings.ray_address):
                 _check_this_machine(settings, checkpoint)
                 checkpoint.download()  # here, where its progress bars can be seen
             fingerprint = checkpoint.fingerprint
@@ -105,6 +105,8 @@ class Service:
             self._wait_until_ready(keeper, progress)
             self._cleanup = cleanup.pop_all()
         _open[self] = os.getpid()
+        if embeds:
+            threading.Thread(target=self._stop_with_ray, name="ray-watch", daemon=True).start()
 
     def status(self) -> dict[str, Any]:
         return self._router.link.status() | {"ready": self._router.service.ready}
@@ -123,6 +125,13 @@ class Service:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _stop_with_ray(self) -> None:
+        """No shard outlives an embedded Ray, so the router must not go on reporting health."""
+        try:
+            self._keeper.wait()
+        except Error:
+            self._router.service.stop(0)
 
     def _wait_until_ready(self, keeper: Keeper, progress: Progress | None) -> None:
         while True:

@@ -244,3 +244,21 @@ def test_even_a_killed_service_leaves_no_process(model):
         assert "Serving" in process.stdout.readline()
         process.kill()
     wait_for(lambda: not started_by(model))
+
+
+_BEREAVED = """
+import moeserve, psutil, pytest, time
+with moeserve.serve(".", device="cpu", port=0) as service:
+    (head,) = [p for p in psutil.Process().children() if "moeserve.cluster.head" in p.cmdline()]
+    head.kill()
+    while service.status()["ready"]:
+        time.sleep(0.1)
+    with pytest.raises(moeserve.Unavailable, match="the embedded Ray was killed"):
+        service.wait()
+"""
+
+
+@pytest.mark.slow
+def test_a_service_whose_own_ray_is_killed_stops_being_ready_and_says_why(model):
+    subprocess.run([sys.executable, "-c", _BEREAVED], cwd=model.folder, check=True, timeout=120)
+    assert started_by(model) == []
