@@ -15,6 +15,7 @@ from ray.serve.schema import ServeDeploySchema
 from moeserve.checkpoint.source import Checkpoint
 from moeserve.spec.capacity import Device, fit
 from moeserve.spec.placement import Placement, split_rows
+from moeserve.spec.scheme import ScaleRule
 from moeserve.spec.settings import PORT_RANGE, QUANTS, Settings
 from tests.deploy.chart import CHART, EXAMPLES, ROOT, Refused, Release
 
@@ -129,8 +130,9 @@ def test_the_chart_and_the_image_name_the_same_versions_and_formats_as_the_packa
     assert f"ARG RAY_VERSION={default.cluster['rayVersion']}\n" in dockerfile
     schema = (CHART / "values.schema.json").read_text()
     assert [quant for quant in QUANTS if f'"{quant}"' not in schema] == []
-    names = json.loads(schema)["properties"]["settings"]["propertyNames"]["enum"]
-    assert names == list(vars(Settings("m")))
+    settings = json.loads(schema)["properties"]["settings"]
+    assert settings["propertyNames"]["enum"] == list(vars(Settings("m")))
+    assert settings["properties"]["mx_scale_rule"]["enum"] == list(ScaleRule)
 
 
 @pytest.mark.parametrize(
