@@ -84,8 +84,17 @@ def test_the_routing_weight_can_multiply_the_input(device):
 
 @pytest.mark.parametrize("scheme", [BLOCK, MX], ids=["block", "mx"])
 def test_results_agree_across_batches_and_with_the_cpu(device, scheme):
-    spec = SMALL.spec(scheme)
-    weights = random_weights(spec, scheme.layout)
+    assert_agreement(SMALL.spec(scheme), device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", [BLOCK, MX], ids=["block", "mx"])
+def test_results_agree_where_sums_are_longest(scheme):
+    assert_agreement(Shape(2, 1, 7168, 2304).spec(scheme), torch.device("cuda"))
+
+
+def assert_agreement(spec, device):
+    weights = random_weights(spec, spec.layers[0].layout)
     layer, cpu = Layer(spec, device, weights), CpuStore(spec)
     cpu.put(0, range(spec.experts), weights)
     batch = random_batch(spec, 40)

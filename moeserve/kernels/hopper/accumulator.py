@@ -3,8 +3,9 @@
 A scale that changes along K is applied by converting the accumulator itself to the next step's
 unit, which needs no second accumulator and so allows the wide tile. While one warp group converts,
 the other has the tensor cores. Their accumulator keeps about 14 bits, so every FOLD steps it is
-added to a total, held as packed bf16 in the registers that remain. 16-bit activations have half
-as many sums and a tighter bound, so their total is fp32 and is added to four times as often.
+added to a total, held as packed bf16 in the registers that remain; the last run is added in fp32.
+16-bit activations have half as many sums and a tighter bound, so their total is fp32 and is added
+to four times as often.
 """
 
 from triton.experimental import gluon
@@ -51,13 +52,23 @@ def _add_planes(half: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _pack(left: gl.tensor, right: gl.tensor, G: gl.constexpr) -> gl.tensor:
+def _pack(left: gl.tensor, right: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise(
+        "cvt.rn.bf16x2.f32 $0, $1, $2;", "=r,r,r", [left, right], gl.int32, True, 1
+    )
+
+
+@gluon.jit
+def _fold(total: gl.tensor, sums: gl.tuple, G: gl.constexpr) -> gl.tensor:
+    """Packed, this takes no longer than converting units, so the tensor cores do not wait."""
+    left, right, left_unit, right_unit = sums
     if G.planes == 1:
+        terms = [_pack(left, right), _pack(left_unit, right_unit), total]
         total = gl.inline_asm_elementwise(
-            "cvt.rn.bf16x2.f32 $0, $1, $2;", "=r,r,r", [left, right], gl.int32, True, 1
+            "fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", terms, gl.int32, True, 1
         )
     else:
-        total = left, right
+        total = total[0] + left, total[1] + right
     return total
 
 
@@ -158,12 +169,15 @@ def accumulate(
         result = _run(ring, step, STEPS, GROUP, G, T)
     else:
         zeros = gl.zeros([ROWS, BLOCK], gl.float32, half_layout(G.planes))
-        total = _pack(zeros, zeros, G)
-        for run in range(RUNS):
+        total = zeros.to(gl.int32) if G.planes == 1 else (zeros, zeros)
+        # The step is never negative. With a known count of one, ptxas would put off the fold
+        # until the last run has begun, and spill.
+        for run in range(RUNS - 1 + (step >> 31)):
             done = run * STEPS // RUNS
             sums = _run(ring, step + done, (run + 1) * STEPS // RUNS - done, GROUP, G, T)
-            earlier = _unpack(total, G)
-            total = _pack(earlier[0] + sums[0] * sums[2], earlier[1] + sums[1] * sums[3], G)
+            total = _fold(total, sums, G)
+        LAST: gl.constexpr = (RUNS - 1) * STEPS // RUNS
+        last = _run(ring, step + LAST, STEPS - LAST, GROUP, G, T)
         left, right = _unpack(total, G)
-        result = left, right, 1.0, 1.0
+        result = left + last[0] * last[2], right + last[1] * last[3], 1.0, 1.0
     return result
