@@ -32,6 +32,12 @@ def without_api_server() -> AbstractContextManager[object]:
     return mock.patch.object(Node, "start_api_server", lambda *_, **__: None)
 
 
+def is_running(pid: int) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def kill_session(leader: int) -> None:
     """All but the caller. `ray.shutdown` would not wait for workers, nor end a frozen one."""
     found = True
@@ -39,8 +45,7 @@ def kill_session(leader: int) -> None:
         found = False
         for pid in psutil.pids():
             with suppress(OSError, psutil.Error):
-                ours = pid != os.getpid() and os.getsid(pid) == leader
-                if ours and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                if pid != os.getpid() and os.getsid(pid) == leader and is_running(pid):
                     found = True
                     os.kill(pid, signal.SIGKILL)
 

@@ -15,7 +15,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
 
-import psutil
 import ray
 from ray._private import auto_init_hook, ray_constants
 from ray.exceptions import RayError
@@ -43,7 +42,7 @@ class _Session:
     users = 0
     address: str | None = None
     cleanup = ExitStack()
-    head: psutil.Process | None = None  # of the embedded Ray
+    head_pid: int | None = None  # of the embedded Ray
 
 
 @contextmanager
@@ -81,9 +80,7 @@ def will_embed(address: str | None) -> bool:
 
 def embedded_is_dead() -> bool:
     """The rest of that Ray dies with its first process, and calls to it block from then on."""
-    with suppress(psutil.NoSuchProcess):  # it has just been closed
-        return (process := _Session.head) is not None and process.status() == psutil.STATUS_ZOMBIE
-    return False
+    return (pid := _Session.head_pid) is not None and not head.is_running(pid)
 
 
 def actor_names(namespace: str) -> set[str]:
@@ -141,7 +138,7 @@ def embedded(node: Mapping[str, Any] | None = None, **driver: Any) -> Iterator[N
     ):
         try:
             assert process.stdout
-            _Session.head = psutil.Process(process.pid)
+            _Session.head_pid = process.pid
             started = json.loads(process.stdout.readline() or '{"error": "its process ended"}')
             if "error" in started:
                 raise Unavailable(
@@ -151,7 +148,7 @@ def embedded(node: Mapping[str, Any] | None = None, **driver: Any) -> Iterator[N
             with _joined(started["address"], **driver):
                 yield
         finally:
-            _Session.head = None
+            _Session.head_pid = None
             head.kill_session(process.pid)
 
 

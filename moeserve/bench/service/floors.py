@@ -34,6 +34,12 @@ def sample_us(call: Callable[[], object], seconds: float) -> list[float]:
     return samples
 
 
+def spin_until(due: float) -> None:
+    """A sleep would overshoot."""
+    while perf_counter() < due:
+        pass
+
+
 def _fill(sock: socket.socket, buffer: memoryview) -> bool:
     done = 0
     while done < len(buffer) and (count := sock.recv_into(buffer[done:])):
@@ -70,9 +76,7 @@ def serve_grpc_echo(hold_us: float = 0.0) -> int:
 
     def echo(messages: Iterator[bytes], context: object) -> Iterator[bytes]:
         for message in messages:
-            due = perf_counter() + hold_us / 1e6
-            while perf_counter() < due:
-                pass
+            spin_until(perf_counter() + hold_us / 1e6)
             yield message
 
     methods = {"Echo": grpc.stream_stream_rpc_method_handler(echo)}

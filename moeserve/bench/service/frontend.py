@@ -10,7 +10,7 @@ from typing import Literal
 
 import torch
 
-from moeserve.bench.service.floors import sample_us
+from moeserve.bench.service.floors import sample_us, spin_until
 from moeserve.bench.shapes import random_batch
 from moeserve.client import Client
 from moeserve.wire.credentials import Credentials
@@ -42,8 +42,7 @@ class Frontend:
                 after = time.perf_counter()
                 if after >= start:
                     samples.append((after - before) * 1e6)
-                while time.perf_counter() < after + pause:  # a sleep would overshoot
-                    pass
+                spin_until(after + pause)
             return samples
 
     def _connect(self) -> Client:
